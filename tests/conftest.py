@@ -1,0 +1,37 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real traces and odd cases beside the checkout."""
+    if not (SHARED / "traces").is_dir():
+        pytest.skip("../shared is absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs `tracekit ARGS` in a process of its own, and checks its exit code."""
+
+    def run(*args, code=0, **options):
+        command = [sys.executable, "-m", "tracekit", *map(str, args)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+        assert result.returncode == code, result.stdout + result.stderr
+        return result
+
+    return run

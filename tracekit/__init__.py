@@ -1,0 +1,1 @@
+"""Record PyTorch models under the profiler, and summarize any trace."""

@@ -1,0 +1,43 @@
+"""The `tracekit` command. Each subcommand is a module here, imported only when it is run."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from tracekit.errors import TracekitError
+from tracekit.report.escape import printable
+
+COMMANDS = {
+    "record": "Time and trace scenarios, or an unmodified script.",
+    "summarize": "Report operators, phases and memory of traces.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"tracekit.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TracekitError as error:
+            lines = map(printable, str(error).split("\n"))
+            click.echo("Error: " + "\n".join(lines), err=True)
+            ctx.exit(error.exit_code)
+
+
+@click.group("tracekit", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="torch-tracekit")
+def main() -> None:
+    """Record PyTorch models under the profiler, and summarize any trace."""

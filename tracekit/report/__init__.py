@@ -1,0 +1,1 @@
+"""Formatting only: every figure is worked out before it gets here."""

@@ -1,0 +1,1 @@
+"""Runs and cases on disk, and finding traces under a path."""

@@ -1,0 +1,127 @@
+"""The stored format: `run.json` and `case.json`. Times are microseconds; None means unknown."""
+
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from tracekit.errors import FileError
+
+FORMAT = 1
+RUN_FILE = "run.json"
+CASE_FILE = "case.json"
+TRACE_FILE = "trace.json.gz"
+
+
+class Timing(Struct, kw_only=True):
+    """One process's clock readings. Each sample is the mean of `loops` steps."""
+
+    step_us: list[float]
+    loops: int = 1
+    first_call_us: float | None = None
+    compile_us: float | None = None
+    phase_us: dict[str, list[float]] = {}
+    profiled_step_us: list[float] = []
+
+
+class Environment(Struct, kw_only=True):
+    """What affects speed, and nothing that identifies the machine or its user."""
+
+    torch: str
+    python: str
+    platform: str
+    cpu: str
+    threads: int
+    gpu: str | None = None
+    cuda: str | None = None
+    variables: dict[str, str] = {}
+
+
+class Cost(Struct, kw_only=True):
+    """Size and arithmetic of a module with its children, for one step."""
+
+    parameters: int
+    trainable_parameters: int
+    forward_macs: int | None = None
+    forward_flops: int | None = None
+    backward_macs: int | None = None
+    backward_flops: int | None = None
+
+
+class ModelCost(Cost, kw_only=True):
+    """The whole step's cost. `modules` has the paths of the trace's module marks as keys."""
+
+    modules: dict[str, Cost] = {}
+    uncounted_operators: dict[str, int] = {}
+
+
+class Resident(Struct, array_like=True):
+    """A storage that was alive when the traced steps began."""
+
+    device: str
+    address: int
+    bytes: int
+    role: Literal["parameters", "buffers", "gradients", "optimizer"]
+    name: str
+
+
+class Case(Struct, kw_only=True):
+    """One combination of a scenario's parameters, as recorded.
+
+    `timings` has an entry per process, the traced one first. `baseline` holds the axis values
+    of the sibling that speed-ups refer to. `counts_all_cpu_memory` says that the allocator
+    was watched from the start of the process, so its CPU totals include the weights.
+    """
+
+    format: int = FORMAT
+    script: str
+    scenario: str
+    params: dict[str, Any] = {}
+    axes: list[str] = []
+    baseline: dict[str, Any] | None = None
+    position: int = 0
+    device: str
+    environment: Environment
+    timings: list[Timing] = []
+    model: ModelCost | None = None
+    resident: list[Resident] = []
+    counts_all_cpu_memory: bool = False
+    warnings: list[str] = []
+
+
+class Outcome(Struct, kw_only=True):
+    """What became of a planned case. One that stays `pending` was interrupted or is running."""
+
+    case: str
+    status: Literal["pending", "recorded", "skipped", "failed"] = "pending"
+    reason: str | None = None
+
+
+class Run(Struct, kw_only=True):
+    """One recording of one script. `started` is an ISO 8601 time in UTC, to the microsecond."""
+
+    format: int = FORMAT
+    started: str
+    cases: list[Outcome] = []
+
+
+class _Versioned(Struct):
+    format: int
+
+
+Stored = TypeVar("Stored", Case, Run)
+
+
+def read_stored(path: Path, kind: type[Stored]) -> Stored:
+    """Read a `case.json` or a `run.json`."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version > FORMAT:
+            raise FileError(
+                path, f"has format {version}, and this tracekit reads {FORMAT}. Upgrade tracekit."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except (OSError, UnicodeError, msgspec.DecodeError, RecursionError) as error:
+        raise FileError(path, f"cannot be read ({error}). Restore it, or record again.") from error
