@@ -1,0 +1,1 @@
+"""Worker processes and the profiler: the only package that imports torch."""
