@@ -1,0 +1,133 @@
+"""Vectorised searches over sorted events and trees of them. Row -1 means "none" throughout."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_POINTER_JUMPS = 48
+
+
+def at(values: Array, rows: Array, none: Any) -> Array:
+    """`values[rows]`, with `none` for row -1."""
+    return np.append(values, np.array(none, values.dtype)).take(rows)
+
+
+def sum_by(groups: Array, values: Array, count: int) -> Array:
+    """The sum of each group's values. Sums of nanoseconds stay exact up to 104 days."""
+    return np.bincount(groups, values, count).astype(np.int64)
+
+
+def combine(groups: Array, times: Array) -> Array:
+    """One key that sorts by group and then by time."""
+    if not len(times):
+        return times
+    low, span = int(times.min()), int(times.max()) - int(times.min()) + 1
+    if (int(np.abs(groups).max()) + 1) * span >= 1 << 62:
+        groups, times = (np.unique(v, return_inverse=True)[1] for v in (groups, times))
+        low, span = 0, len(times)
+    key: Array = groups.astype(np.int64)
+    key *= span
+    key += times
+    key -= low
+    return key
+
+
+def latest_before(groups: Array, times: Array, query_groups: Array, query_times: Array) -> Array:
+    """For each query, the last row of its group whose time is not after the query's."""
+    key = combine(np.concatenate([groups, query_groups]), np.concatenate([times, query_times]))
+    own, queries = key[: len(groups)], key[len(groups) :]
+    order = np.argsort(own, kind="stable")
+    rows = at(order, np.searchsorted(own[order], queries, "right") - 1, -1)
+    return np.where((rows >= 0) & (at(groups, rows, 0) == query_groups), rows, -1)
+
+
+def lookup(keys: Array, queries: Array) -> Array:
+    """For each query, a row with that key."""
+    order = np.argsort(keys, kind="stable")
+    rows = at(order, np.searchsorted(keys[order], queries, "right") - 1, -1)
+    return np.where(at(keys, rows, 0) == queries, rows, -1)
+
+
+def parents(track: Array, start: Array, end: Array) -> Array:
+    """The innermost span that contains each one, given spans by track, start and longer first.
+
+    This equals torch's stack walk. Each row starts at its predecessor and jumps along that row's
+    pointer until it meets a span that reaches far enough.
+    """
+    count = len(start)
+    needed = np.maximum(end, start + 1)
+    reach = np.append(end, np.iinfo(np.int64).max)
+    parent = np.arange(-1, count - 1, dtype=np.int32)
+    parent[np.flatnonzero(track[1:] != track[:-1]) + 1] = -1
+    open_rows = np.flatnonzero(reach.take(parent) < needed)
+    needed, candidate = needed[open_rows], parent[open_rows]
+    for _ in range(_POINTER_JUMPS):
+        candidate = parent.take(candidate)
+        parent[open_rows] = candidate
+        short = np.flatnonzero(reach.take(candidate) < needed)
+        open_rows, needed, candidate = open_rows[short], needed[short], candidate[short]
+        if not len(open_rows):
+            break
+    # Jumping gains only a level a round on the way out of very deep nesting.
+    for row, wanted in zip(open_rows.tolist(), needed.tolist(), strict=True):
+        above = row - 1
+        while reach[above] < wanted:
+            above = parent[above]
+        parent[row] = above
+    return parent
+
+
+def nearest(parent: Array, wanted: Array) -> Array:
+    """Each row's innermost wanted ancestor, itself included."""
+    rows = np.arange(len(parent) + 1, dtype=np.int32)
+    rows[-1] = -1
+    np.copyto(rows[:-1], parent, where=~wanted)
+    return _follow(rows)[:-1]
+
+
+def last_descendants(parent: Array) -> Array:
+    """The row at which each row's subtree ends."""
+    rows = np.arange(len(parent) + 1, dtype=np.int32)
+    rows[parent] = rows[:-1].copy()  # the last child is written last
+    rows[-1] = len(parent)
+    return _follow(rows)[:-1]
+
+
+def _follow(pointers: Array) -> Array:
+    """Where each chain of pointers ends, doubling the stride each round."""
+    while not np.array_equal(further := pointers.take(pointers), pointers):
+        pointers = further
+    return pointers
+
+
+def subtree_sums(values: Array, last: Array) -> Array:
+    running = np.cumsum(values)
+    totals: Array = running.take(last) - running + values
+    return totals
+
+
+def union(start: Array, end: Array) -> tuple[Array, Array]:
+    """The intervals merged into disjoint ones, in order."""
+    if not len(start):
+        return start, end
+    order = np.argsort(start, kind="stable")
+    start, reach = start[order], np.maximum.accumulate(end[order])
+    opens = np.append(True, start[1:] > reach[:-1])
+    return start[opens], reach[np.append(opens[1:], True)]
+
+
+def covered(intervals: tuple[Array, Array], start: Array, end: Array) -> Array:
+    """How much of each span the disjoint intervals cover."""
+    opens, closes = intervals
+    total = np.cumsum(closes - opens)
+
+    def until(time: Array) -> Array:
+        row = np.searchsorted(opens, time, "right") - 1
+        amount: Array = at(total, row, 0) - np.maximum(at(closes, row, 0) - time, 0) * (row >= 0)
+        return amount
+
+    difference: Array = until(end) - until(start)
+    return difference

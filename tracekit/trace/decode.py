@@ -1,0 +1,211 @@
+"""Turns pieces of the event array into raw columns, with repeated values interned."""
+
+import struct
+from collections import defaultdict
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import count
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tracekit.trace.arrays import Array
+from tracekit.trace.kinds import MEMORY, OUT_OF_MEMORY, Kind, kind_of
+from tracekit.trace.schema import DETAIL_FIELDS, Schema, schema
+
+NO_TIME = -(1 << 62)
+Columns = dict[str, Array]
+
+# Below this many microseconds, a float64 holds three decimals exactly enough.
+_EXACT_FLOAT_US = 1 << 43
+_LARGEST_US = (1 << 62) // 1000
+_FLOW_CATEGORIES = ("fwdbwd", "forward_backward")
+_INSTANTS = {MEMORY: Kind.MEMORY, OUT_OF_MEMORY: Kind.MEMORY, "Record Window End": Kind.WINDOW_END}
+_MEMORY_FIELDS = ("index", "size", "address", "allocated", "reserved", "device_type", "device_id")
+_detail_values = attrgetter(*DETAIL_FIELDS.values())
+
+
+class Label(NamedTuple):
+    """What many events share."""
+
+    kind: Kind
+    category: str
+    name: str
+    process: int | str
+    thread: int | str
+
+
+@dataclass
+class Part:
+    """The events of one stretch of the file, in file order. Times are whole nanoseconds."""
+
+    labels: list[Label]
+    details: list[bytes]
+    tables: dict[str, Columns]
+    unusable: int
+
+
+class _Labels(dict[tuple[Any, ...], int]):
+    def __init__(self) -> None:
+        self.seen: list[Label] = []
+        self.kinds = bytearray()
+
+    def __missing__(self, key: tuple[Any, ...]) -> int:
+        category, name, process, thread, *given = key
+        kind = given[0] if given else kind_of(category, name, process)
+        self[key] = index = len(self.seen)
+        self.seen.append(Label(kind, category, name, process, thread))
+        self.kinds.append(kind)
+        return index
+
+
+def _column(values: list[Any], code: str = "q") -> Array:
+    try:
+        return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
+    except struct.error:  # an unsigned 64-bit address or id
+        return np.array([value % (1 << 64) for value in values], np.uint64).view(np.int64)
+
+
+def _nanoseconds(microseconds: Array) -> Array:
+    """Whole and fractional parts are converted apart, since their product can miss by 1 ns."""
+    usable = np.abs(microseconds) < _LARGEST_US
+    microseconds = np.where(usable, microseconds, 0)
+    whole = np.floor(microseconds)
+    result = whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1000).astype(np.int64)
+    return np.where(usable, result, NO_TIME)
+
+
+def _starts(events: list[Any], time: type) -> Array:
+    if time is not Decimal:
+        return _nanoseconds(_column([event.ts for event in events], "d"))
+    return _column(
+        [
+            round(event.ts * 1000)
+            if event.ts.is_finite() and event.ts.copy_abs() < _LARGEST_US
+            else NO_TIME
+            for event in events
+        ]
+    )
+
+
+class Decoder:
+    """Collects the pieces of one stretch of the file."""
+
+    def __init__(self, details: bool) -> None:
+        self._with_details = details
+        self._labels = _Labels()
+        self._details: dict[bytes, int] = defaultdict(count().__next__)
+        self._tables: dict[str, dict[str, tuple[np.dtype[Any], bytearray]]] = defaultdict(dict)
+        self._unusable = 0
+        self._time: type = float
+
+    def consume(self, piece: bytes) -> None:
+        events, used = self._decode(piece)
+        span = used.span
+        self._add_spans([e for e in events if type(e) is span], used.time)
+        instants, flows = used.instants, (used.flow_start, used.flow_end)
+        others = [e for e in events if type(e) is not span]
+        named = [e for e in others if type(e) in instants and e.name in _INSTANTS]
+        self._add_memory([e for e in named if _INSTANTS[e.name] is Kind.MEMORY], used.time)
+        ends = [e for e in named if _INSTANTS[e.name] is Kind.WINDOW_END]
+        self._add_points(ends, Kind.WINDOW_END, used.time, [0] * len(ends))
+        if "id" in used.flow_start.__struct_fields__:
+            for flow, kind in zip(flows, (Kind.FORWARD_FLOW, Kind.BACKWARD_FLOW), strict=True):
+                links: list[Any] = [e for e in others if type(e) is flow]
+                links = [e for e in links if e.cat in _FLOW_CATEGORIES]
+                self._add_points(links, kind, used.time, [e.id for e in links])
+
+    def finish(self) -> Part:
+        tables = {
+            table: {name: np.frombuffer(data, dtype) for name, (dtype, data) in columns.items()}
+            for table, columns in self._tables.items()
+        }
+        return Part(self._labels.seen, list(self._details), tables, self._unusable)
+
+    def _decode(self, piece: bytes) -> tuple[list[Any], Schema]:
+        """Decode times in the cheapest type that keeps them exact."""
+        flows = b'"fwdbwd"' in piece or b'"forward_backward"' in piece
+        for time in {float: (float, int, Decimal), int: (int, Decimal)}.get(self._time, (Decimal,)):
+            used = schema(time, self._with_details, flows)
+            try:
+                events = used.decode(piece)
+            except msgspec.ValidationError:
+                continue
+            if time is float and self._is_epoch(events):
+                continue
+            self._time = time if time is int or self._is_epoch(events) else float
+            return events, used
+        events, unusable = used.decode_leniently(piece)
+        self._unusable += unusable
+        return events, used
+
+    @staticmethod
+    def _is_epoch(events: list[Any]) -> bool:
+        sample = events[:: len(events) // 16 + 1] if len(events) > 256 else events
+        return any(float(getattr(event, "ts", 0)) >= _EXACT_FLOAT_US for event in sample)
+
+    def _add_spans(self, spans: list[Any], time: type) -> None:
+        if not spans:
+            return
+        labels = self._labels
+        label = _column([labels[e.cat, e.name, e.pid, e.tid] for e in spans], "i")
+        kind = np.frombuffer(labels.kinds, np.uint8)[label]
+        columns = {
+            "label": label,
+            "start": _starts(spans, time),
+            "duration": _nanoseconds(_column([e.dur for e in spans], "d")),
+        }
+
+        def select(table: str, wanted: Array) -> list[Any]:
+            rows = np.flatnonzero(wanted)
+            self._append(table, {name: column[rows] for name, column in columns.items()})
+            return spans if len(rows) == len(spans) else [spans[row] for row in rows.tolist()]
+
+        host = [e.args for e in select("host", kind <= Kind.RUNTIME)]
+        self._add_host_args(host)
+        device = [e.args for e in select("device", (kind >= Kind.KERNEL) & (kind <= Kind.MEMSET))]
+        self._append("device", {"correlation": _column([a.correlation for a in device])})
+        self._add_details("device", device)
+        select("frames", kind == Kind.FRAME)
+        select("unused", (kind == Kind.COUNTER_RANGE) | (kind == Kind.UNKNOWN))
+        self._add_memory([spans[row] for row in np.flatnonzero(kind == Kind.MEMORY).tolist()], time)
+
+    def _add_host_args(self, args: list[Any]) -> None:
+        columns = {
+            "external_id": _column([a.external_id or a.old_external_id for a in args]),
+            "correlation": _column([a.correlation for a in args]),
+            "sequence": _column([a.sequence for a in args]),
+            "in_backward": _column([a.forward_thread > 0 for a in args], "?"),
+            "finished": _column([a.finished for a in args], "?"),
+        }
+        self._append("host", columns)
+        self._add_details("host", args)
+
+    def _add_details(self, table: str, args: list[Any]) -> None:
+        if self._with_details:
+            texts = map(msgspec.json.Encoder().encode, map(_detail_values, args))
+            self._append(
+                table, {"detail": _column(list(map(self._details.__getitem__, texts)), "i")}
+            )
+
+    def _add_memory(self, events: list[Any], time: type) -> None:
+        if events:
+            args = [e.args for e in events]
+            columns = {name: _column(list(map(attrgetter(name), args))) for name in _MEMORY_FIELDS}
+            self._append("memory", self._places(events, Kind.MEMORY, time) | columns)
+
+    def _add_points(self, events: list[Any], kind: Kind, time: type, ids: list[int]) -> None:
+        if events:
+            self._append("points", self._places(events, kind, time) | {"id": _column(ids)})
+
+    def _places(self, events: list[Any], kind: Kind, time: type) -> Columns:
+        labels = self._labels
+        label = _column([labels["", e.name, e.pid, e.tid, kind] for e in events], "i")
+        return {"label": label, "start": _starts(events, time)}
+
+    def _append(self, table: str, columns: Columns) -> None:
+        stored = self._tables[table]
+        for name, column in columns.items():
+            stored.setdefault(name, (column.dtype, bytearray()))[1].extend(column.data)

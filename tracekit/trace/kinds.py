@@ -1,0 +1,77 @@
+"""What an event is, from its category and name in any year's spelling."""
+
+from enum import IntEnum
+
+from tracekit.marks import MODULE_PREFIX
+
+STEP_PREFIX = "ProfilerStep#"
+OPTIMIZER_PREFIX = "Optimizer."
+DATA_LOADER_PREFIX = "enumerate(DataLoader)"
+MEMORY = "[memory]"
+OUT_OF_MEMORY = "[OutOfMemory]"
+
+
+class Kind(IntEnum):
+    """Among host events with equal times, the lower kind encloses the higher."""
+
+    STEP = 0
+    ANNOTATION = 1
+    OPERATOR = 2
+    RUNTIME = 3
+    KERNEL = 4
+    COPY = 5
+    MEMSET = 6
+    FRAME = 7
+    MEMORY = 8
+    FORWARD_FLOW = 9
+    BACKWARD_FLOW = 10
+    WINDOW_END = 11
+    COUNTER_RANGE = 12
+    BOOKKEEPING = 13
+    UNKNOWN = 14
+
+
+_CATEGORIES = {
+    Kind.ANNOTATION: "user_annotation",
+    Kind.OPERATOR: "cpu_op operator",
+    Kind.RUNTIME: "runtime cuda_runtime cuda_driver xpu_runtime xpu_driver mtia_runtime "
+    "privateuse1_runtime privateuse1_driver",
+    Kind.KERNEL: "kernel mtia_ccp_events",
+    Kind.COPY: "gpu_memcpy memcpy",
+    Kind.MEMSET: "gpu_memset memset",
+    Kind.FRAME: "python_function python",
+    Kind.COUNTER_RANGE: "cuda_profiler_range",
+    Kind.BOOKKEEPING: "gpu_user_annotation cuda_sync cuda_event xpu_sync overhead trace "
+    "external_correlation",
+}
+_KINDS = {category: kind for kind, names in _CATEGORIES.items() for category in names.split()}
+_HIDDEN_BY_TORCH = {
+    "aten::is_leaf",
+    "aten::output_nr",
+    "aten::_version",
+    "profiler::_record_function_enter",
+    "profiler::_record_function_enter_new",
+    "profiler::_record_function_exit",
+}
+
+
+def kind_of(category: str, name: str, process: int | str) -> Kind:
+    """The kind of a span."""
+    if name in (MEMORY, OUT_OF_MEMORY):
+        return Kind.MEMORY
+    category = category.lower()
+    if not category:  # the export made without Kineto
+        category = "" if process in ("CUDA functions", "Spans", "Traces") else "operator"
+    kind = _KINDS.get(category, Kind.UNKNOWN)
+    if kind in (Kind.OPERATOR, Kind.ANNOTATION):
+        if name in _HIDDEN_BY_TORCH:
+            return Kind.BOOKKEEPING
+        if name.startswith(STEP_PREFIX):
+            return Kind.STEP
+        if name.startswith(MODULE_PREFIX):
+            return Kind.FRAME
+        if name.startswith((OPTIMIZER_PREFIX, DATA_LOADER_PREFIX)):
+            return Kind.ANNOTATION
+    if category == "mtia_ccp_events" and name.startswith(("dma_request", "event_")):
+        return Kind.COPY if name.startswith("dma_request") else Kind.BOOKKEEPING
+    return kind

@@ -1,0 +1,112 @@
+"""Joins the decoded parts of a file, giving names and tracks numbers that ignore file order."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.trace.arrays import Array, at
+from tracekit.trace.decode import Columns, Label, Part
+from tracekit.trace.kinds import Kind
+
+_COLUMNS = {
+    "host": "duration external_id correlation sequence in_backward finished detail",
+    "device": "duration correlation detail",
+    "frames": "duration",
+    "memory": "index size address allocated reserved device_type device_id",
+    "points": "id",
+}
+_EMPTY_TYPES = {"in_backward": bool, "finished": bool, "label": np.int32}
+_WINDOWS_PATH = re.compile(r"[^()]*[\b\f\n\r\t][^()]*\.py(?=\(\d+\))")
+_BACK_TO_LETTERS = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
+
+
+@dataclass
+class Merged:
+    """Raw tables with `name`, `track` and `kind` columns. `unused` counts spans by category."""
+
+    names: list[str]
+    tracks: list[tuple[int | str, int | str]]
+    details: list[bytes]
+    tables: dict[str, Columns]
+    unused: Counter[tuple[Kind, str]]
+
+
+def keep(table: Columns, rows: Array) -> None:
+    """Select or reorder rows in place, a column at a time so that few copies are alive."""
+    for name, column in table.items():
+        table[name] = column[rows] if rows.dtype == bool else column.take(rows)
+
+
+def merge(parts: list[Part]) -> Merged:
+    """Takes the columns out of the parts as it goes."""
+    labels = [label for part in parts for label in part.labels]
+    texts = [_name(label) if label.kind is Kind.FRAME else label.name for label in labels]
+    names = sorted(set(texts))
+    places = {(label.process, label.thread) for label in labels}
+    tracks = sorted({_track(*place) for place in places}, key=_track_order)
+    name_index = {name: index for index, name in enumerate(names)}
+    track_index = {track: index for index, track in enumerate(tracks)}
+    place_index = {place: track_index[_track(*place)] for place in places}
+    of_label = {
+        "name": np.array([name_index[text] for text in texts], np.int32),
+        "track": np.array([place_index[x.process, x.thread] for x in labels], np.int32),
+        "kind": np.array([label.kind for label in labels], np.uint8),
+    }
+    details = _renumber(parts)
+    tables = {}
+    for name, columns in _COLUMNS.items():
+        table = {column: _joined(parts, name, column) for column in ["start", *columns.split()]}
+        label = _joined(parts, name, "label")
+        if "detail" in table and not details:
+            table["detail"] = np.full(len(label), -1, np.int8)
+        tables[name] = table | {column: values.take(label) for column, values in of_label.items()}
+    unused: Counter[tuple[Kind, str]] = Counter()
+    for index, times in Counter(_joined(parts, "unused", "label").tolist()).items():
+        unused[labels[index].kind, labels[index].category] += times
+    return Merged(names, tracks, details, tables, unused)
+
+
+def _renumber(parts: list[Part]) -> list[bytes]:
+    """Make the parts' label and detail numbers refer to the joined lists."""
+    details: dict[bytes, int] = {}
+    first_label = 0
+    for part in parts:
+        numbers = np.array([details.setdefault(x, len(details)) for x in part.details], np.int32)
+        for table in part.tables.values():
+            table["label"] = table["label"] + first_label
+            if "detail" in table:
+                table["detail"] = at(numbers, table["detail"], -1)
+        first_label += len(part.labels)
+    return list(details)
+
+
+def _joined(parts: list[Part], table: str, column: str) -> Array:
+    found = [
+        part.tables[table].pop(column) for part in parts if column in part.tables.get(table, ())
+    ]
+    if not found:
+        return np.empty(0, _EMPTY_TYPES.get(column, np.int64))
+    return found[0] if len(found) == 1 else np.concatenate(found)
+
+
+def _name(frame: Label) -> str:
+    r"""Unescaped Windows paths such as `torch\nn\functional.py` are valid JSON by accident."""
+    if frame.name.isprintable() or not (path := _WINDOWS_PATH.match(frame.name)):
+        return frame.name
+    return path[0].translate(_BACK_TO_LETTERS) + frame.name[path.end() :]
+
+
+def _track(process: int | str, thread: int | str) -> tuple[int | str, int | str]:
+    """Old traces write the same thread as 25738 and "25738", and streams as "stream 7"."""
+    return _number(process), _number(thread)
+
+
+def _number(value: int | str) -> int | str:
+    found = isinstance(value, str) and re.fullmatch(r"(?:stream )?(-?\d{1,20})", value)
+    return int(found[1]) if found else value
+
+
+def _track_order(track: tuple[int | str, int | str]) -> list[tuple[bool, int | str]]:
+    return [(isinstance(value, str), value) for value in track]

@@ -1,0 +1,214 @@
+"""Reads a trace file into the event table."""
+
+from collections import Counter
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tracekit.errors import FileError, NotATraceError
+from tracekit.store.files import Location
+from tracekit.trace import arrays, launches
+from tracekit.trace.arrays import Array
+from tracekit.trace.decode import NO_TIME, Columns
+from tracekit.trace.kinds import OUT_OF_MEMORY, Kind
+from tracekit.trace.merge import Merged, keep, merge
+from tracekit.trace.nesting import Warn, nest_frames, nest_host, sort_spans
+from tracekit.trace.parallel import Progress, Stretch, decode_file, usable_processes
+from tracekit.trace.scan import NOT_A_TRACE, Metadata
+from tracekit.trace.table import (
+    Details,
+    DeviceEvents,
+    Gpu,
+    HostEvents,
+    MemoryEvents,
+    Spans,
+    Table,
+    Trace,
+)
+from tracekit.wording import commonest, counted
+
+# AMD devices (6) are called cuda, as in torch.
+_DEVICE_TYPES = {1: "cuda", 6: "cuda", 12: "xpu", 13: "mps", 19: "mtia", 20: "privateuseone"}
+_LONGEST_SPAN_NS = 30 * 86_400 * 10**9
+_T = TypeVar("_T")
+_Table = TypeVar("_Table", bound=Table)
+
+
+def read_trace(
+    path: Location,
+    *,
+    details: bool = False,
+    processes: int | None = None,
+    progress: Progress | None = None,
+) -> Trace:
+    """`details` adds shapes, sizes and collective arguments. `progress` gets a share of 1."""
+    metadata, stretches = decode_file(
+        path, details=details, processes=processes or usable_processes(), progress=progress
+    )
+    warnings = _text_warnings(metadata, stretches)
+    merged = merge([part for _, part in stretches])
+
+    def warn(noun: str, what: str, names: Array) -> None:
+        which = commonest(merged.names[name] for name in names.tolist())
+        warnings.append(f"{counted(len(names), noun)} {what} ({which}).")
+
+    host, device, frames, memory, points = merged.tables.values()
+    _drop_untimed(merged, warn)
+    _require_events(path, merged)
+    written = device["correlation"]
+    launches.drop_misplaced(device, host, warn)
+    origin = _shift_to_origin(merged)
+    last = nest_host(host, merged.names, warn)
+    nest_frames(frames)
+    sort_spans(device, device["track"], "correlation", "name")
+    window_ends = points["start"][points["kind"] == Kind.WINDOW_END]
+    launches.drop_overruns(device, host, max(window_ends.tolist(), default=None), warn)
+    answered = device["launch"] = launches.find_launches(device, host)
+    if len(written) != len(answered):
+        answered = np.flatnonzero(np.isin(host["correlation"], written))
+
+    host_events = _table(HostEvents, host)
+    vars(host_events)["last"] = last
+    device["operator"] = arrays.at(host_events.operator, device["launch"], -1)
+    devices = _sort_memory(memory, merged.names)
+    distributed = _typed(metadata.values, "distributedInfo", dict) or {}
+    trace = Trace(
+        path=str(path),
+        names=merged.names,
+        tracks=merged.tracks,
+        host=host_events,
+        device=_table(DeviceEvents, device),
+        frames=_table(Spans, frames),
+        memory=_table(MemoryEvents, memory),
+        memory_devices=devices,
+        flows=_flows(points, host_events),
+        details=Details(merged.details) if details else None,
+        origin_ns=origin + (_typed(metadata.values, "baseTimeNanoseconds", int) or 0),
+        rank=_typed(distributed, "rank", int),
+        world_size=_typed(distributed, "world_size", int),
+        backend=_typed(distributed, "backend", str),
+        gpus=_gpus(metadata.values),
+        warnings=warnings,
+    )
+    counters = any(kind is Kind.COUNTER_RANGE for kind, _ in merged.unused)
+    warnings += launches.launch_warnings(trace, answered, counters)
+    unknown = Counter({c or "none": n for (k, c), n in merged.unused.items() if k is Kind.UNKNOWN})
+    if unknown:
+        which = commonest(unknown.elements())
+        warnings.append(
+            f"{counted(unknown.total(), 'span')} of unknown category: left out ({which})."
+        )
+    return trace
+
+
+def _table(kind: type[_Table], columns: Columns) -> _Table:
+    return kind(**{column.name: columns[column.name] for column in fields(kind)})
+
+
+def _text_warnings(metadata: Metadata, stretches: list[Stretch]) -> list[str]:
+    warnings = []
+    if mended := sum(scanned.mended for scanned, _ in stretches):
+        warnings.append(f"The text is not valid JSON: repaired {counted(mended, 'event')}.")
+    if skipped := sum(scanned.skipped + part.unusable for scanned, part in stretches):
+        warnings.append(f"Skipped {counted(skipped, 'event')} that could not be read or repaired.")
+    if keys := [key for key in metadata.unreadable if key]:
+        warnings.append(f"Skipped metadata that is not valid JSON (key {commonest(keys)}).")
+    if "" in metadata.unreadable:
+        warnings.append("Skipped a block of metadata that is not valid JSON or is too large.")
+    return warnings
+
+
+def _drop_untimed(merged: Merged, warn: Warn) -> None:
+    """Drop events without a usable start or duration, and give spans their `end`."""
+    nouns = {"host": "span", "device": "device event", "frames": "frame", "memory": "memory event"}
+    for name, table in merged.tables.items():
+        untimed = table["start"] == NO_TIME
+        if "duration" in table:
+            duration = table.pop("duration")
+            untimed |= (duration < 0) | (duration > _LONGEST_SPAN_NS)
+            table["end"] = table["start"] + duration
+        if untimed.any():
+            if name in nouns:
+                what = "had a missing, negative or impossible time: left out"
+                warn(nouns[name], what, table["name"][untimed])
+            keep(table, ~untimed)
+
+
+def _require_events(path: Location, merged: Merged) -> None:
+    if any(len(table["start"]) for name, table in merged.tables.items() if name != "points"):
+        return
+    if any(kind is Kind.UNKNOWN for kind, _ in merged.unused):
+        raise NotATraceError(path, NOT_A_TRACE.format("none of its events is PyTorch's"))
+    raise FileError(
+        path,
+        "holds no events: nothing was recorded. Check that the profiler's schedule reaches its "
+        "active steps, and that the loop calls step() on the profiler.",
+    )
+
+
+def _shift_to_origin(merged: Merged) -> int:
+    timed = [t["start"] for n, t in merged.tables.items() if n != "points" and len(t["start"])]
+    origin = min((int(start.min()) for start in timed), default=0)
+    for table in merged.tables.values():
+        for name in {"start", "end"} & table.keys():
+            table[name] -= origin
+    return origin
+
+
+def _sort_memory(memory: Columns, names: list[str]) -> list[str]:
+    """Order the events, give them `device` and `failed` columns, and return the devices' names."""
+    types = np.where(memory["device_type"] == 6, 1, memory["device_type"])
+    key = arrays.combine(types, np.where(types == 0, 0, memory["device_id"]))
+    _, first, memory["device"] = np.unique(key, return_index=True, return_inverse=True)
+    devices = [
+        f"{_DEVICE_TYPES.get(kind, f'device{kind}')}:{max(number, 0)}" if kind else "cpu"
+        for kind, number in zip(
+            types[first].tolist(), memory["device_id"][first].tolist(), strict=True
+        )
+    ]
+    keep(memory, np.lexsort((memory["index"], arrays.combine(memory["device"], memory["start"]))))
+    memory["failed"] = memory["name"] == (
+        names.index(OUT_OF_MEMORY) if OUT_OF_MEMORY in names else -1
+    )
+    return devices
+
+
+def _flows(points: Columns, host: HostEvents) -> tuple[Array, Array]:
+    starts, ends = (
+        np.flatnonzero(points["kind"] == kind) for kind in (Kind.FORWARD_FLOW, Kind.BACKWARD_FLOW)
+    )
+    if not len(ends):
+        return starts[:0], ends
+    ids, time = points["id"], points["start"]
+    partner = arrays.latest_before(ids[starts], time[starts], ids[ends], time[ends])
+    both = np.concatenate([starts[partner[partner >= 0]], ends[partner >= 0]])
+    numbered = np.flatnonzero(host.sequence >= 0)
+    found = arrays.latest_before(
+        host.track[numbered], host.start[numbered], points["track"][both], time[both]
+    )
+    forward, backward = np.split(arrays.at(numbered, found, -1), 2)
+    linked = (forward >= 0) & (backward >= 0)
+    return forward[linked], backward[linked]
+
+
+def _typed(values: dict[str, Any], key: str, kind: type[_T]) -> _T | None:
+    value = values.get(key)
+    return value if isinstance(value, kind) else None
+
+
+def _gpus(metadata: dict[str, Any]) -> dict[int, Gpu]:
+    gpus = {}
+    listed = _typed(metadata, "deviceProperties", list) or _typed(
+        metadata, "computeProperties", list
+    )
+    for entry in listed or ():
+        if isinstance(entry, dict) and (number := _typed(entry, "id", int)) is not None:
+            major = _typed(entry, "computeMajor", int) or _typed(entry, "major", int)
+            minor = _typed(entry, "computeMinor", int) or _typed(entry, "minor", int) or 0
+            gpus[number] = Gpu(
+                _typed(entry, "name", str) or None,
+                _typed(entry, "totalGlobalMem", int),
+                (major, minor) if major else None,
+            )
+    return gpus

@@ -1,0 +1,104 @@
+"""The few fields of an event that are decoded; msgspec skips the rest without building it."""
+
+import math
+from contextlib import suppress
+from decimal import Decimal
+from functools import cache
+from typing import Any, Union
+
+import msgspec
+from msgspec import Raw, Struct, defstruct, field
+
+ABSENT = -1
+
+_DETAIL_KEYS = (
+    *("Input Dims", "Input dims", "Input type", "Concrete Inputs"),
+    *("bytes", "grid", "block", "est. achieved occupancy %"),
+    *("Collective name", "In msg nelems", "Out msg nelems", "dtype", "Group size"),
+    *("Process Group Name", "Process Group Ranks"),
+)
+DETAIL_FIELDS = {key: f"detail{index}" for index, key in enumerate(_DETAIL_KEYS)}
+
+
+class Args(Struct, gc=False, frozen=True):
+    external_id: int = field(name="External id", default=0)
+    correlation: int = 0
+    sequence: int = field(name="Sequence number", default=ABSENT)
+    forward_thread: int = field(name="Fwd thread id", default=0)
+    old_external_id: int = field(name="external id", default=0)
+    finished: bool = True
+    index: int = field(name="Ev Idx", default=0)
+    size: int = field(name="Bytes", default=0)
+    address: int = field(name="Addr", default=0)
+    allocated: int = field(name="Total Allocated", default=ABSENT)
+    reserved: int = field(name="Total Reserved", default=ABSENT)
+    device_type: int = field(name="Device Type", default=0)
+    device_id: int = field(name="Device Id", default=0)
+
+
+class Schema:
+    """Decoders for one way of writing times, with or without details and flows."""
+
+    def __init__(self, time: type, details: bool, flows: bool) -> None:
+        args: Any = Args
+        if details:
+            raw = [
+                (name, Raw, field(name=key, default=_NULL)) for key, name in DETAIL_FIELDS.items()
+            ]
+            args = defstruct("DetailedArgs", raw, bases=(Args,))
+        missing = Decimal("NaN") if time is Decimal else math.nan
+        place: list[Any] = [
+            ("cat", str, ""),
+            ("name", str, ""),
+            ("pid", int | str, 0),
+            ("tid", int | str, 0),
+            ("ts", time, missing),
+        ]
+        whole = [*place, ("dur", float, math.nan), ("args", args, args())]
+        flow = [*place, ("id", int, 0)] if flows else []
+        self.time = time
+        self.span = _event("X", whole)
+        self.instants = (_event("i", whole), _event("I", whole))
+        self.flow_start, self.flow_end = _event("s", flow), _event("f", flow)
+        unused = [_event(phase, []) for phase in "MCt"]
+        event: Any = Union[(self.span, *self.instants, self.flow_start, self.flow_end, *unused)]  # noqa: UP007
+        self.decode = msgspec.json.Decoder(list[event]).decode
+        self._decode_one = msgspec.json.Decoder(event, strict=False).decode
+
+    def decode_leniently(self, piece: bytes) -> tuple[list[Any], int]:
+        """The events that can be used despite values of odd types, and how many cannot."""
+        written = msgspec.json.decode(piece, type=list[Raw])
+        events = []
+        for text in written:
+            try:
+                events.append(self._decode_one(text))
+            except msgspec.ValidationError:
+                with suppress(msgspec.ValidationError):
+                    events.append(self._decode_one(self._without_odd_values(text)))
+        return events, len(written) - len(events)
+
+    def _without_odd_values(self, text: Raw) -> bytes:
+        event: dict[str, Any] = _decode_object(text)
+        with suppress(msgspec.ValidationError):
+            args = _decode_object(event.pop("args", b"{}"))
+            event["args"] = {k: v for k, v in args.items() if self._fits({"args": {k: v}})}
+        event.pop("id", None)
+        return msgspec.json.encode({k: v for k, v in event.items() if self._fits({k: v})})
+
+    def _fits(self, values: dict[str, Any]) -> bool:
+        try:
+            self._decode_one(msgspec.json.encode({"ph": "X", **values}))
+        except msgspec.ValidationError:
+            return False
+        return True
+
+
+_NULL = Raw(b"null")
+_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def _event(phase: str, fields: list[Any]) -> type[Struct]:
+    return defstruct("Event", fields, tag_field="ph", tag=phase, gc=False)
+
+
+schema = cache(Schema)

@@ -1,0 +1,191 @@
+"""The event table. Times are nanoseconds after `Trace.origin_ns`, and row -1 means "none"."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tracekit.trace import arrays
+from tracekit.trace.arrays import Array
+from tracekit.trace.kinds import Kind
+from tracekit.trace.schema import DETAIL_FIELDS
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Columns of equal length. `name` and `track` index `Trace.names` and `Trace.tracks`."""
+
+    name: Array
+    track: Array
+    start: Array
+
+    def __post_init__(self) -> None:
+        for column in self.columns().values():
+            column.flags.writeable = False
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def columns(self) -> dict[str, Array]:
+        return {column.name: getattr(self, column.name) for column in fields(self)}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spans(Table):
+    """Nested spans, ordered by track and start so that a row's descendants follow it."""
+
+    end: Array
+    parent: Array
+
+    @property
+    def duration(self) -> Array:
+        duration: Array = self.end - self.start
+        return duration
+
+    @cached_property
+    def last(self) -> Array:
+        """The row of each span's last descendant."""
+        return arrays.last_descendants(self.parent)
+
+    def containing(self, track: Array, time: Array) -> Array:
+        """The innermost span that is open on each track at each time."""
+        rows = arrays.latest_before(self.track, self.start, track, time)
+        end = np.append(self.end, np.iinfo(np.int64).max)
+        closed = np.flatnonzero(end[rows] <= time)
+        while len(closed):
+            rows[closed] = self.parent[rows[closed]]
+            closed = closed[end[rows[closed]] <= time[closed]]
+        return rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HostEvents(Spans):
+    """Steps, annotations, operators and runtime calls.
+
+    `detached` spans are asynchronous: they come last, with no parent, children or self time.
+    `in_backward` is torch's own flag on autograd nodes. `detail` indexes `Trace.details`.
+    """
+
+    kind: Array
+    detached: Array
+    sequence: Array
+    in_backward: Array
+    detail: Array
+
+    @cached_property
+    def self_time(self) -> Array:
+        duration = self.duration
+        children = arrays.sum_by(self.parent + 1, duration, len(self) + 1)[1:]
+        return np.where(self.detached, 0, np.maximum(duration - children, 0))
+
+    @cached_property
+    def operator(self) -> Array:
+        """The row of the innermost operator that each event is, or lies in."""
+        return arrays.nearest(self.parent, self.kind == Kind.OPERATOR)
+
+    def containing(self, track: Array, time: Array) -> Array:
+        attached = slice(len(self) - int(self.detached.sum()))
+        columns = {column.name: getattr(self, column.name)[attached] for column in fields(Spans)}
+        return Spans(**columns).containing(track, time)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeviceEvents(Table):
+    """Kernels, copies and memsets, by stream and start. `launch` and `operator` are host rows."""
+
+    end: Array
+    kind: Array
+    launch: Array
+    operator: Array
+    detail: Array
+
+    @property
+    def duration(self) -> Array:
+        duration: Array = self.end - self.start
+        return duration
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MemoryEvents(Table):
+    """Allocations and frees by device and time. `device` indexes `Trace.memory_devices`.
+
+    `allocated` and `reserved` are the allocator's totals after the event, -1 where not written.
+    `failed` marks an out-of-memory event, whose `size` is the request that was refused.
+    """
+
+    device: Array
+    size: Array
+    address: Array
+    allocated: Array
+    reserved: Array
+    failed: Array
+
+
+class Details(Sequence[dict[str, Any]]):
+    """The distinct shapes, sizes and collective arguments, each decoded when it is asked for."""
+
+    def __init__(self, texts: list[bytes]) -> None:
+        self._texts = texts
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, index: Any) -> Any:
+        if index < 0:
+            return {}
+        try:
+            values = msgspec.json.decode(self._texts[index].decode(errors="replace"))
+        except msgspec.DecodeError:  # a number past any range
+            return {}
+        found = {k: v for k, v in zip(DETAIL_FIELDS, values, strict=True) if v is not None}
+        if "Input dims" in found:
+            found["Input Dims"] = found.pop("Input dims")
+        return found
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    """A device as the trace describes it. `capability` is such as (9, 0)."""
+
+    name: str | None
+    memory_bytes: int | None
+    capability: tuple[int, int] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Trace:
+    """One process's events.
+
+    `tracks` holds (process, thread) for the host and (device, stream) for device work. `frames`
+    are Python frames and module marks, which nest apart from operators. `flows` pairs the host
+    rows of forward operators and their autograd nodes. `origin_ns` is on the recording host's
+    epoch clock. `details` is None unless it was asked for.
+    """
+
+    path: str
+    names: list[str]
+    tracks: list[tuple[int | str, int | str]]
+    host: HostEvents
+    device: DeviceEvents
+    frames: Spans
+    memory: MemoryEvents
+    memory_devices: list[str]
+    flows: tuple[Array, Array]
+    details: Details | None
+    origin_ns: int
+    rank: int | None
+    world_size: int | None
+    backend: str | None
+    gpus: dict[int, Gpu]
+    warnings: list[str] = field(default_factory=list)
+
+    def named(self, table: Table, test: str | Callable[[str], Any]) -> Array:
+        """Which rows have a name that passes the test, or that the regular expression finds."""
+        passes = re.compile(test).search if isinstance(test, str) else test
+        present = np.flatnonzero(np.bincount(table.name, minlength=1))
+        chosen = np.zeros(len(self.names), bool)
+        chosen[present] = [bool(passes(self.names[name])) for name in present.tolist()]
+        return chosen.take(table.name)

@@ -1,0 +1,37 @@
+"""Numbers and names as they read in warnings, findings and reports."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+_LONGEST_NAME = 80
+
+
+def counted(number: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("ch", "ss")) else "s")
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def commonest(names: Iterable[str]) -> str:
+    """The few most frequent names, for a message."""
+    ranked = sorted(Counter(names).items(), key=lambda item: (-item[1], item[0]))
+    shown = [n if len(n) <= _LONGEST_NAME else n[:_LONGEST_NAME] + "…" for n, _ in ranked[:3]]
+    return ", ".join(shown) + (f" and {len(ranked) - 3:,} more" if len(ranked) > 3 else "")
+
+
+def duration(microseconds: float) -> str:
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if abs(microseconds) >= scale * 0.9995:
+            return f"{_three_digits(microseconds / scale)} {unit}"
+    return f"{_three_digits(microseconds)} µs"
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if abs(count) >= scale:
+            return f"{_three_digits(count / scale)} {unit}"
+    return f"{count:.0f} B"
+
+
+def _three_digits(value: float) -> str:
+    decimals = 0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2
+    return f"{value:.{decimals}f}"
