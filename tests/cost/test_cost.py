@@ -1,0 +1,276 @@
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
+
+from tracekit.record.cost import COMPILED_REGION, count_cost, counting_cost
+from tracekit.record.modules import discover, discovering
+from tracekit.scenario import phase
+
+
+def cost_of(step):
+    return count_cost(step, discover(step))
+
+
+def training_cost(model, x):
+    def step():
+        model.zero_grad()
+        out = model(x)
+        (out[0] if isinstance(out, tuple) else out).sum().backward()
+
+    return cost_of(step)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2))
+
+
+X = torch.ones(4, 8)
+FIRST, LAST = 4 * 8 * 16, 4 * 16 * 2
+
+
+def test_an_mlp_by_hand():
+    model = mlp()
+    model[0].bias.requires_grad_(False)
+    cost = training_cost(model, X)
+    assert (cost.parameters, cost.trainable_parameters) == (144 + 34, 128 + 34)
+    assert cost.forward_macs == FIRST + LAST
+    # Two biases, the ReLU and the sum.
+    assert cost.forward_flops == 2 * (FIRST + LAST) + 64 + 8 + 64 + 8
+    # The input needs no gradient.
+    assert cost.backward_macs == FIRST + 2 * LAST
+    assert cost.uncounted_operators == {}
+    assert {path: (c.forward_flops, c.backward_flops) for path, c in cost.modules.items()} == {
+        "Sequential": (cost.forward_flops - 8, cost.backward_flops),
+        "0": (2 * FIRST + 64, 2 * FIRST),
+        "1": (64, 64),
+        "2": (2 * LAST + 8, 4 * LAST + 8),
+    }
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_has_no_backward(mode):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 5))
+    cost = cost_of(mode()(lambda: model.eval()(torch.ones(1, 3, 5, 5))))
+    assert cost.forward_macs == 36 * 27 + 36 * 5
+    assert cost.forward_flops == 2 * cost.forward_macs + 36 + 2 * 36 + 5
+    assert (cost.backward_macs, cost.backward_flops) == (None, None)
+    assert cost.uncounted_operators == {}
+
+
+@pytest.mark.parametrize("layer", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d])
+@pytest.mark.parametrize("groups", [1, 4])
+def test_convolutions_agree_with_torch_and_each_gradient_costs_one_forward(layer, groups):
+    model = layer(4, 8, 3, stride=2, groups=groups)
+    x = torch.ones(2, 4, *[7] * len(model.kernel_size), requires_grad=True)
+    with FlopCounterMode(display=False) as reference:
+        model(x)
+    cost = training_cost(model, x)
+    assert 2 * cost.forward_macs == reference.get_total_flops()
+    assert cost.backward_macs == 2 * cost.forward_macs
+
+
+def attention_cost(backend, device="cpu", dtype=torch.float32):
+    q, k, v = (
+        torch.randn(2, 4, length, 64, device=device, dtype=dtype, requires_grad=True)
+        for length in (128, 256, 256)
+    )
+    with sdpa_kernel(backend):
+        return cost_of(lambda: F.scaled_dot_product_attention(q, k, v).sum().backward())
+
+
+def test_fused_cpu_attention_costs_what_its_products_do():
+    fused, plain = attention_cost(SDPBackend.FLASH_ATTENTION), attention_cost(SDPBackend.MATH)
+    assert fused.forward_macs == plain.forward_macs == 2 * (2 * 4 * 128 * 256 * 64)
+    assert fused.backward_macs == plain.backward_macs == 2 * fused.forward_macs
+    assert fused.forward_flops == pytest.approx(plain.forward_flops, rel=0.01)
+    assert fused.uncounted_operators == plain.uncounted_operators == {}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_cuda_attention_costs_the_same_as_on_the_cpu(backend):
+    on_gpu = attention_cost(getattr(SDPBackend, backend), "cuda", torch.bfloat16)
+    assert on_gpu == attention_cost(SDPBackend.FLASH_ATTENTION)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Dropout()), (2, 3, 9, 9)),
+        (lambda: nn.TransformerEncoderLayer(64, 2, 32, dropout=0, batch_first=True), (2, 16, 64)),
+    ],
+    ids=["convolution", "transformer"],
+)
+def test_cuda_models_cost_the_same_as_on_the_cpu(build, shape):
+    on_gpu = training_cost(build().cuda(), torch.ones(shape, device="cuda"))
+    assert on_gpu == training_cost(build(), torch.ones(shape))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(("layer", "gates"), [(nn.LSTM, 4), (nn.GRU, 3)])
+def test_recurrent_layers(layer, gates, device):
+    model = layer(8, 16, num_layers=2, bidirectional=True).to(device)
+    cost = training_cost(model, torch.ones(5, 3, 8, device=device))
+    assert cost.forward_macs == 15 * 2 * gates * 16 * ((8 + 16) + (32 + 16))
+    assert cost.forward_macs < cost.backward_macs <= 2 * cost.forward_macs
+    assert cost.uncounted_operators == {}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_fused_encoder_path_costs_what_the_plain_one_does(mode):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    x = torch.ones(3, 5, 16)
+    plain, fused = cost_of(lambda: layer(x)), cost_of(mode()(lambda: layer(x)))
+    assert fused.forward_macs == 15 * (4 * 16 * 16 + 2 * 16 * 32 + 2 * 5 * 16)
+    assert (fused.forward_macs, fused.forward_flops) == (plain.forward_macs, plain.forward_flops)
+    assert fused.modules["linear1"].forward_macs is None  # It was never called.
+
+    attention = cost_of(mode()(lambda: layer.self_attn(x, x, x)))
+    assert attention.forward_macs == plain.modules["self_attn"].forward_macs
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@torch.no_grad()
+def test_the_fused_encoder_path_skips_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+    padding = torch.arange(5) >= torch.tensor([[5], [2]])
+    cost = cost_of(lambda: encoder.eval()(torch.ones(2, 5, 16), src_key_padding_mask=padding))
+    assert cost.forward_macs == 7 * (4 * 16 * 16 + 2 * 16 * 32) + 2 * (25 + 4) * 16
+    assert cost.uncounted_operators == {}
+
+
+def test_a_step_without_modules():
+    a, b = nn.Parameter(torch.ones(4, 4)), torch.ones(8, 8)
+    cost = cost_of(lambda: torch.kron(a, b) @ torch.ones(32))
+    assert (cost.parameters, cost.modules) == (16, {})
+    assert (cost.forward_macs, cost.forward_flops) == (1024, 3 * 1024)
+
+
+def test_a_step_that_shows_no_operators_is_unknown():
+    assert cost_of(lambda: None).forward_macs is None
+
+
+def test_uncounted_operators_are_listed_until_they_get_a_formula():
+    @torch.library.custom_op("tracekit_test::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    sparse = torch.eye(4).to_sparse()
+
+    def step():
+        torch.fft.rfft(double(double(X)))
+        torch.mm(sparse, X)
+
+    listed = {"aten::_fft_r2c": 1, "aten::mm": 1}
+    assert cost_of(step).uncounted_operators == {"tracekit_test::double": 2, **listed}
+    register_flop_formula(torch.ops.tracekit_test.double)(lambda shape, out_shape: 10)
+    cost = cost_of(step)
+    assert (cost.forward_flops, cost.uncounted_operators) == (20, listed)
+
+
+def test_updates_and_data_loading_are_neither_forward_nor_backward():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    loader = DataLoader([X], collate_fn=lambda rows: rows[0] @ torch.eye(8))
+
+    def with_optimizer():
+        model(next(iter(loader))).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    def with_closure():
+        optimizer.step(lambda: model(X).sum().backward())
+
+    def by_hand():
+        with phase("data"):
+            x = X * 2
+        model(x).sum().backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+
+    expected = training_cost(model, X)
+    for step in (with_optimizer, with_closure, by_hand):
+        assert cost_of(lambda step=step: (model.zero_grad(), step())) == expected
+
+
+def test_containers_hold_their_children_and_a_shared_module_is_charged_to_each_caller():
+    class Twins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            shared = nn.Linear(8, 8, bias=False)
+            self.blocks = nn.ModuleList([nn.Sequential(shared), nn.Sequential(shared)])
+
+        def forward(self, x):
+            return self.blocks[1](self.blocks[0](x))
+
+    cost = training_cost(Twins(), X)
+    assert cost.parameters == 64
+    assert {path: (c.forward_macs, c.backward_macs) for path, c in cost.modules.items()} == {
+        "Twins": (512, 768),
+        "blocks": (512, 768),
+        "blocks.0": (256, 256),
+        "blocks.0.0": (512, 768),
+        "blocks.1": (256, 512),
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_is_backward_work_of_its_module(reentrant, device):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = mlp().append(nn.Tanh())
+
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=reentrant)
+
+    cost = training_cost(Checkpointed().to(device), X.clone().to(device).requires_grad_())
+    assert cost.forward_macs == FIRST + LAST
+    assert cost.backward_macs == cost.modules["Checkpointed"].backward_macs == 3 * (FIRST + LAST)
+    assert cost.modules["block.0"].backward_macs == 3 * FIRST
+
+
+def test_a_compiled_model_costs_what_the_eager_one_does():
+    model = mlp()
+    assert training_cost(torch.compile(model, backend="aot_eager"), X) == training_cost(model, X)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_watching_leaves_training_exactly_as_it_was(compiled):
+    def train(watched):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            nn.Conv1d(4, 4, 1),
+            nn.BatchNorm1d(4),
+            nn.Upsample(scale_factor=2, mode="linear"),
+            nn.TransformerEncoderLayer(16, 2, 16, batch_first=True),
+        )
+        forward = torch.compile(model[:2], backend="aot_eager") if compiled else model
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step():
+            optimizer.zero_grad()
+            forward(torch.randn(3, 4, 8)).sin().mean().backward()
+            optimizer.step()
+
+        step()
+        with discovering() if watched else contextlib.nullcontext() as found:
+            step()
+        with counting_cost(found) if watched else contextlib.nullcontext() as cost:
+            step()
+        step()
+        return cost, [*model.state_dict().values(), torch.get_rng_state()]
+
+    cost, state = train(watched=True)
+    assert all(map(torch.equal, state, train(watched=False)[1]))
+    assert cost.forward_macs >= 3 * 4 * 4 * 8
+    assert (COMPILED_REGION in cost.uncounted_operators) == compiled
