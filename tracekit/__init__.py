@@ -1,5 +1,20 @@
 """Record PyTorch models under the profiler, and summarize any trace."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from tracekit.scenario import phase as phase
 from tracekit.scenario import scenario as scenario
 from tracekit.scenario import skip as skip
+
+if TYPE_CHECKING:
+    from tracekit.record.profile import profile as profile
+
+# Imported on first use, since they bring torch or pandas with them.
+_LAZY = {"profile": "tracekit.record.profile"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tracekit' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,220 @@
+"""`tracekit record`."""
+
+import shlex
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tracekit.errors import TracekitError
+from tracekit.report.escape import printable
+
+if TYPE_CHECKING:
+    from tracekit.record.messages import Stopped
+    from tracekit.record.plan import PlannedCase
+    from tracekit.record.recorder import Recorder
+
+_COUNT = click.IntRange(min=1)
+
+
+class _WithScriptArguments(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["arguments"] = tuple(args[split + 1 :])
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- SCRIPT_ARGS]"]
+
+
+def _settings(ctx: object, option: object, texts: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    parts = [text.partition("=") for text in texts]
+    if not all(name and equals for name, equals, _ in parts):
+        raise click.BadParameter("write it as NAME=VALUE.")
+    return tuple((name, value) for name, _, value in parts)
+
+
+@click.command("record", cls=_WithScriptArguments)
+@click.argument(
+    "scripts",
+    metavar="SCRIPT...",
+    nargs=-1,
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="traces",
+    help="Where runs are kept.  [default: traces]",
+)
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    help="auto takes CUDA when there is a GPU.",
+)
+@click.option(
+    "--size", type=click.Choice(["small", "full"]), help="[default: full on a GPU, else small]"
+)
+@click.option(
+    "--set",
+    "settings",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_settings,
+    help="Override a constant or narrow an axis.",
+)
+@click.option(
+    "--scenario", "scenarios", metavar="NAME", multiple=True, help="Record only this scenario."
+)
+@click.option(
+    "--processes", metavar="N", type=_COUNT, default=1, help="Time each case in N processes."
+)
+@click.option("--warmups", metavar="N", type=_COUNT, help="Steps to run before measuring.")
+@click.option("--samples", metavar="N", type=_COUNT, help="Timings to take in each process.")
+@click.option("--steps", metavar="N", type=_COUNT, default=3, help="Steps to trace.  [default: 3]")
+@click.option(
+    "--time-limit",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0, min_open=True, max=10**7),
+    help="Stop a case that takes longer.",
+)
+@click.option("--stop-early", is_flag=True, help="End an unmodified script once it is recorded.")
+def command(scripts: Sequence[Path], out: Path, processes: int, **choices: Any) -> None:
+    """Time and trace scenarios, or an unmodified script.
+
+    Each case of a scenario runs in a fresh process. Any other script runs as it would under
+    python, while a few of its steps are recorded.
+    """
+    from tracekit.record.options import Options
+    from tracekit.record.ranks import join_team
+    from tracekit.record.runner import check_choices, open_recorder, script_folders
+    from tracekit.record.scripts import ScriptRecorder
+
+    options = Options(**choices)
+    with _ending_tidily(), ExitStack() as stack:
+        recorders = [
+            stack.enter_context(open_recorder(script, out / name, options))
+            for script, name in script_folders(scripts).items()
+        ]
+        check_choices(recorders, options)
+        recorders = [recorder for recorder in recorders if recorder.plan.cases]
+        team = join_team()
+        tally: Counter[str] = Counter()
+        unmodified = [r for r in recorders if isinstance(r, ScriptRecorder)]
+        for recorder in recorders:
+            record = _record_script if recorder in unmodified else _record_scenarios
+            record(recorder, processes, _Reporter(tally, leads=team.rank == 0))
+            recorder.close()
+        script_code = next((r.exit_code for r in unmodified if r.exit_code), 0)
+        if not script_code:  # A failed rank leaves at once, since torchrun then ends the rest.
+            team.wait_for_all()
+        if team.rank == 0:
+            _summarize([recorder.run.folder for recorder in recorders], out, bool(unmodified))
+        if tally["failed"] and not unmodified and team.rank == 0:
+            click.echo(f"Error: {tally['failed']} of {tally.total()} failed; see above.", err=True)
+        if not script_code:
+            team.wait_for_all()
+    sys.exit(script_code or min(tally["failed"], 1))
+
+
+@contextmanager
+def _ending_tidily() -> Iterator[None]:
+    """Turn Ctrl-C and SIGTERM into an exit that stops the workers on its way."""
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo("\nInterrupted. The cases that had finished are kept.", err=True)
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+class _Reporter:
+    """Tells of cases that did not go well. Ranks other than the first add only tracebacks."""
+
+    def __init__(self, tally: Counter[str], leads: bool) -> None:
+        self.leads = leads
+        self._tally = tally
+
+    def __call__(self, case: "PlannedCase", stopped: "Stopped | None") -> bool:
+        self._tally[stopped.status if stopped else "recorded"] += 1
+        if stopped and (self.leads or stopped.details):
+            lines = [f"{case.name} {stopped.status}: {stopped.reason}"]
+            if stopped.details:
+                separator = "\n" if "\n" in stopped.details else " "
+                lines = f"{case.name} {stopped.status}:{separator}{stopped.details}".split("\n")
+            erase = "\r\033[K" if sys.stderr.isatty() else ""
+            click.echo(erase + "\n".join(map(printable, lines)), err=True)
+        return stopped is None
+
+
+def _record_script(recorder: "Recorder", processes: int, report: _Reporter) -> None:
+    (case,) = recorder.plan.cases
+    report.leads = True
+    # The run that goes to its end comes last, so that the files which it saves are what remains.
+    for _ in range(processes - 1):
+        if not report(case, recorder.add_timing(case)):
+            break
+    report(case, recorder.record(case))
+
+
+def _record_scenarios(recorder: "Recorder", processes: int, report: _Reporter) -> None:
+    """Round after round over the cases, so that a slow spell is spread among them."""
+    turns = [(turn, case) for turn in range(processes) for case in recorder.plan.cases]
+    drawn = report.leads and sys.stderr.isatty()
+    stopped = set()
+    bar: Any = click.progressbar(
+        length=len(turns),
+        file=sys.stderr,
+        hidden=not drawn,
+        width=10,
+        show_eta=False,
+        show_pos=True,
+        update_min_steps=0,
+        item_show_func=lambda text: text and printable(text)[-56:],
+    )
+
+    def show(case: str, stage: str) -> None:
+        bar.update(0, f"{case}: {stage}")
+
+    with bar:
+        for number, (turn, case) in enumerate(turns, 1):
+            if case.name not in stopped:
+                if report.leads and not drawn:
+                    click.echo(printable(f"[{number}/{len(turns)}] {case.name}"), err=True)
+                recorder.on_stage = partial(show, case.name)
+                recorder.on_stage("starting")
+                if not report(case, recorder.add_timing(case) if turn else recorder.record(case)):
+                    stopped.add(case.name)
+            bar.update(1, "")
+
+
+def _summarize(runs: list[Path], out: Path, to_stderr: bool) -> None:
+    """A script's standard output stays its own, so its summary goes to standard error."""
+    try:
+        from tracekit.api import summarize
+        from tracekit.report.text import render
+    except ImportError:
+        return
+    from tracekit.store.case import CASE_FILE
+
+    runs = [out / run.relative_to(out.absolute()) for run in runs if any(run.rglob(CASE_FILE))]
+    if not runs:
+        return
+    try:
+        click.echo(render(summarize(runs)), err=to_stderr)
+    except TracekitError as error:
+        click.echo(f"Warning: no summary: {printable(str(error))}", err=True)
+    click.echo("\nRecorded. Next:", err=True)
+    for words in (["tracekit", "summarize", *runs], ["tensorboard", "--logdir", out]):
+        click.echo("  " + printable(shlex.join(map(str, words))), err=True)

@@ -1,0 +1,73 @@
+"""The device to record on, and what about this machine affects speed."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from tracekit.errors import TracekitError
+from tracekit.record.modules import Discovered
+from tracekit.store.case import Environment
+
+SPEED_VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUDA_LAUNCH_BLOCKING",
+    "MKL_NUM_THREADS",
+    "NVIDIA_TF32_OVERRIDE",
+    "OMP_NUM_THREADS",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "TORCHDYNAMO_DISABLE",
+)
+
+
+def choose_device(wanted: str) -> torch.device:
+    """Resolve `auto`, `cpu` or `cuda`. Under torchrun each local rank takes a GPU of its own."""
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise TracekitError(
+            f"CUDA was asked for, but torch {torch.__version__} finds no CUDA GPU. "
+            "Check the driver with nvidia-smi, or record with --device cpu."
+        )
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if ranks > gpus:
+        raise TracekitError(
+            f"This machine runs {ranks} ranks, and has {gpus} CUDA GPU(s). "
+            "Lower --nproc-per-node, or record with --device cpu."
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+
+
+def device_in_use(discovered: Discovered) -> torch.device:
+    """The device that someone else's code has chosen."""
+    devices = {parameter.device for parameter in discovered.parameters().values()}
+    if gpus := [device for device in devices if device.type == "cuda"]:
+        return min(gpus, key=str)
+    if not devices and torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def describe_environment(device: torch.device) -> Environment:
+    on_gpu = device.type == "cuda"
+    return Environment(
+        torch=str(torch.__version__),
+        python=platform.python_version(),
+        platform=f"{platform.system()} {platform.machine()}",
+        cpu=_cpu_name(),
+        threads=torch.get_num_threads(),
+        gpu=torch.cuda.get_device_name(device) if on_gpu else None,
+        cuda=(torch.version.cuda or torch.version.hip) if on_gpu else None,
+        variables={name: os.environ[name] for name in SPEED_VARIABLES if name in os.environ},
+    )
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()

@@ -1,0 +1,79 @@
+"""What the recorder and its workers say to each other: one line of JSON a message."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tracekit.record.options import Options
+from tracekit.record.plan import Plan
+from tracekit.store.case import Case, Timing
+
+
+class Job(Struct, kw_only=True):
+    """Plan a script, or measure its case `case`, tracing it too when `trace` gives a path."""
+
+    script: str
+    options: Options
+    case: str | None = None
+    trace: str | None = None
+    variables: dict[str, str] = {}
+    among_ranks: bool = False
+    preloaded: bool = False
+
+
+class ScriptJob(Struct):
+    """Run an unmodified script as the case of `run`, or with None only time it."""
+
+    options: Options
+    case: str
+    run: str | None
+    started: str
+    report: str
+
+
+class ScriptReport(Struct):
+    """What a script's process leaves in the file `report` as it ends."""
+
+    timing: Timing | None = None
+    problem: str | None = None
+    finished: bool = True
+
+
+class Started(Struct, tag=True):
+    pid: int
+
+
+class Stage(Struct, tag=True):
+    name: str
+
+
+class Planned(Struct, tag=True):
+    """`options` has the device and size that the defaults came to."""
+
+    plan: Plan
+    options: Options
+
+
+class Measured(Struct, tag=True):
+    case: Case
+
+
+class Stopped(Struct, tag=True):
+    """A job with no result. `reason` is fit to be stored; `details` is for the terminal only."""
+
+    status: Literal["skipped", "failed"]
+    reason: str
+    details: str = ""
+    exit_code: int = 1
+
+
+class Unforkable(Struct, tag=True):
+    """Something that the server preloaded has started CUDA, so its children cannot."""
+
+
+class Exited(Struct, tag=True):
+    code: int
+
+
+Reply = Planned | Measured | Stopped | Unforkable
+Message = Started | Stage | Reply | Exited

@@ -1,0 +1,66 @@
+"""Starting tracekit's own processes, and making sure that they end."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from pathlib import Path
+from types import TracebackType
+
+import psutil
+
+import tracekit
+
+_PR_SET_PDEATHSIG = 1
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Runs a module's `main` from this very tracekit, whatever the working directory holds."""
+    package = Path(tracekit.__file__).parent.parent
+    code = (
+        "import sys; sys.path[:] = filter(None, sys.path); sys.path.insert(0, sys.argv.pop(1)); "
+        f"import tracekit; del sys.path[0]; from {module} import main; main()"
+    )
+    return [sys.executable, "-c", code, str(package), *arguments]
+
+
+def end_with_parent() -> None:
+    """Have Linux kill this process if its parent dies, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def family(pid: int) -> list[psutil.Process]:
+    """A process and its descendants."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback that the user's code would have had without tracekit around it."""
+    ours = (f"{Path(tracekit.__file__).parent}{os.sep}", contextlib.__file__)
+    kept = []
+    while traceback:
+        if not traceback.tb_frame.f_code.co_filename.startswith(ours):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
+
+
+def explain_exit(code: int) -> str:
+    """How a process ended, to follow its name in a sentence."""
+    if code >= 0:
+        return f"exited with code {code}"
+    hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -1,0 +1,49 @@
+"""The way in from Python: a recorder for a script of either kind."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tracekit.errors import UsageError
+from tracekit.record.options import Options
+from tracekit.record.ranks import join_team
+from tracekit.record.recorder import Recorder
+from tracekit.record.scenarios import ScenarioRecorder
+from tracekit.record.scripts import ScriptRecorder
+from tracekit.record.source import declares_scenarios
+from tracekit.store.runs import case_folder_names
+
+
+@contextmanager
+def open_recorder(script: Path, folder: Path, options: Options) -> Iterator[Recorder]:
+    """A recorder whose run goes under `folder`. It starts loading torch in the background."""
+    kind = ScenarioRecorder if declares_scenarios(script) else ScriptRecorder
+    with closing(kind(script, folder, options, join_team())) as recorder:
+        yield recorder
+
+
+def script_folders(scripts: Sequence[Path]) -> dict[Path, str]:
+    """Each script once, with the folder of its runs: its name, after its parent's if need be."""
+    distinct = list({script.resolve(): script for script in scripts}.values())
+    stems = Counter(script.stem for script in distinct)
+    labels = [
+        f"{s.resolve().parent.name}-{s.stem}" if stems[s.stem] > 1 else s.stem for s in distinct
+    ]
+    return dict(zip(distinct, case_folder_names((label, {}) for label in labels), strict=True))
+
+
+def check_choices(recorders: Sequence[Recorder], options: Options) -> None:
+    """Refuse options that none of these scripts has a use for."""
+    if options.arguments and not any(isinstance(r, ScriptRecorder) for r in recorders):
+        raise UsageError("Scenarios take no arguments after `--`. Use --set NAME=VALUE.")
+    plans = [recorder.plan for recorder in recorders]
+    for option, chosen, known in (
+        ("--scenario", options.scenarios, [name for p in plans for name in p.scenarios]),
+        ("--set", dict(options.settings), [name for p in plans for name in p.parameters]),
+    ):
+        for name in chosen:
+            if name not in known:
+                names = ", ".join(dict.fromkeys(known))
+                remedy = f"Choose from: {names}." if known else "Script arguments go after `--`."
+                raise UsageError(f"{option} {name}: that name is unknown. {remedy}")

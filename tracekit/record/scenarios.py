@@ -1,0 +1,92 @@
+"""Recording a script of scenarios: every case in a worker of its own."""
+
+import tempfile
+from functools import cached_property
+from pathlib import Path
+
+from tracekit.errors import TracekitError, UsageError
+from tracekit.record.messages import Job, Measured, Planned, Reply, Stopped, Unforkable
+from tracekit.record.options import Options
+from tracekit.record.plan import Plan, PlannedCase
+from tracekit.record.private import storable_error
+from tracekit.record.ranks import Team
+from tracekit.record.recorder import Recorder
+from tracekit.record.save import save_case
+from tracekit.record.source import preloadable_imports
+from tracekit.record.workers import Workers
+
+
+class ScenarioRecorder(Recorder):
+    def __init__(self, script: Path, folder: Path, options: Options, team: Team) -> None:
+        super().__init__(script, folder, options, team)
+        self._workers = Workers(preloadable_imports(script), options.directory)
+
+    @cached_property
+    def plan(self) -> Plan:
+        while isinstance(reply := self._run_job(), Unforkable):
+            if self._workers.preload is None:
+                raise TracekitError("CUDA cannot start in a worker. Record with --device cpu.")
+            self._workers.close()
+            self._workers = Workers([] if self._workers.preload else None, self.options.directory)
+        if isinstance(reply, Stopped):
+            kind = UsageError if reply.exit_code == UsageError.exit_code else TracekitError
+            separator = "\n" if "\n" in reply.details else " "
+            raise kind(f"{self.script}:{separator}{reply.details or reply.reason}")
+        assert isinstance(reply, Planned)
+        if not reply.plan.scenarios:
+            raise TracekitError(
+                f"{self.script}: imports `scenario`, but declares none. "
+                "Put @scenario on a generator function at the top level."
+            )
+        self.options = reply.options
+        return reply.plan
+
+    def record(self, case: PlannedCase) -> Stopped | None:
+        folder = self.folder_of(case)
+        # The export names this machine, so it stays out of the run until it is rewritten.
+        with tempfile.TemporaryDirectory(prefix="tracekit-") as scratch:
+            exported = Path(scratch, "trace.json")
+            reply = self._run_job(case.name, str(exported))
+            if isinstance(reply, Measured):
+                try:
+                    save_case(folder, reply.case, exported)
+                except TracekitError as error:
+                    reply = Stopped("failed", storable_error(error), str(error))
+                    self._team.stop_job(reply)
+                reply = self._settle(reply)
+        stopped = reply if isinstance(reply, Stopped) else None
+        self._note(case, stopped, save=self._team.leads_its_machine)
+        return stopped
+
+    def add_timing(self, case: PlannedCase) -> Stopped | None:
+        reply = self._run_job(case.name)
+        if isinstance(reply, Measured):
+            self._append_timings(case, reply.case.timings)
+        return reply if isinstance(reply, Stopped) else None
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _run_job(self, case: str | None = None, trace: str | None = None) -> Reply:
+        job = Job(
+            script=str(self.script.absolute()),
+            options=self.options,
+            case=case,
+            trace=trace,
+            variables=self._team.begin_job(),
+            among_ranks=self._team.size > 1,
+            preloaded=self._workers.preload is not None,
+        )
+        reply = self._workers.run(job, self.on_stage, self._team.stop_job, self._team.job_stopped)
+        if any(self._team.gather(isinstance(reply, Unforkable), bool)):
+            return Unforkable()
+        return self._settle(reply)
+
+    def _settle(self, reply: Reply) -> Reply:
+        """One verdict for all ranks. The rank that it came from keeps its traceback."""
+        self._team.wait_for_all()
+        stopped = self._team.job_stopped()
+        self._team.wait_for_all()  # Nobody stops the job anew before all have looked.
+        if stopped and isinstance(reply, Stopped) and stopped.reason.endswith(reply.reason):
+            stopped.details = reply.details
+        return stopped or reply

@@ -1,0 +1,98 @@
+"""The process that loads torch once, and forks a fresh worker for each job.
+
+Jobs arrive on standard input, and messages leave on standard output. The end of the input
+means that the recorder is gone, and takes the running worker with it.
+"""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from tracekit.record.messages import Exited, Job, Message, Started
+from tracekit.record.processes import end_with_parent
+
+# Optimizers and the profiler import dynamo on first use, which takes half as long as torch.
+_ALWAYS_PRELOADED = ["import torch._dynamo", "import tracekit.record.worker"]
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def main() -> None:
+    jobs = os.fdopen(os.dup(0), "rb")
+    channel = os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # Standard output is for results, so what a scenario prints joins the progress.
+
+    def send(message: Message) -> None:
+        # The first newline ends whatever a killed worker left half said.
+        with open(channel, "wb", closefd=False) as file:
+            file.write(b"\n" + msgspec.json.encode(message) + b"\n")
+
+    def work(line: bytes) -> NoReturn:
+        try:
+            send(Started(os.getpid()))
+            from tracekit.record.worker import do
+
+            do(msgspec.json.decode(line, type=Job), send)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            _flush()
+            os._exit(0)
+
+    def reap(pid: int) -> None:
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        _kill_group(pid)
+        with suppress(BrokenPipeError):
+            send(Exited(code))
+
+    statements = msgspec.json.decode(sys.argv[1], type=list[str] | None)
+    if statements is not None:
+        _preload(_ALWAYS_PRELOADED + statements)
+    line = jobs.readline()
+    if line and not hasattr(os, "fork"):
+        work(line)
+    while line:
+        pid = os.fork()
+        if pid == 0:
+            os.setpgid(0, 0)
+            end_with_parent()
+            work(line)
+        reaper = threading.Thread(target=reap, args=(pid,))
+        reaper.start()
+        line = jobs.readline()
+        if not line and reaper.is_alive():
+            _kill_group(pid)
+        reaper.join()
+    os._exit(0)
+
+
+def _preload(statements: list[str]) -> None:
+    # Libraries ask whether CUDA is available as they load; NVML answers without starting it.
+    borrowed = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
+    gc.disable()
+    for statement in statements:
+        with suppress(Exception):  # The worker meets the same error, at the user's own line.
+            exec(statement, {})
+    if borrowed:
+        del os.environ[_NVML_CHECK]
+    _flush()
+    gc.freeze()  # Collections in a worker would otherwise copy every page of the libraries.
+    gc.enable()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)

@@ -1,0 +1,77 @@
+"""One run of the profiler over someone else's code, with numbered boundaries in it."""
+
+import itertools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import record_function
+
+from tracekit.record.cut import BOUNDARY_PREFIX
+from tracekit.record.patch import replaced
+from tracekit.record.profiler import new_profiler
+from tracekit.record.save import save_case
+from tracekit.store.case import Case
+
+
+class Session:
+    """Starts at once. `on_rival` must stop it: it is called when another profiler is to start."""
+
+    def __init__(self, cuda: bool, on_rival: Callable[[], None]) -> None:
+        self._profiler = new_profiler(cuda=cuda)
+        self._profiler.start()
+        self._numbers = itertools.count()
+        self._visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+        prepare: Callable[[Any], None] = torch.autograd.profiler.profile._prepare_trace
+
+        def make_way(rival: Any) -> None:
+            on_rival()
+            prepare(rival)
+
+        self._running = ExitStack()
+        self._running.callback(self._profiler.stop)
+        self._running.callback(self.record_operators, True)
+        self._running.enter_context(
+            replaced(torch.autograd.profiler.profile, "_prepare_trace", make_way)
+        )
+
+    @staticmethod
+    def record_operators(wanted: bool) -> None:
+        torch.autograd._enable_record_function(wanted)
+
+    @contextmanager
+    def boundary(self) -> Iterator[int]:
+        """Mark a boundary. What is done meanwhile belongs to no step."""
+        number = next(self._numbers)
+        self.record_operators(True)
+        with record_function(f"{BOUNDARY_PREFIX}{number}"):
+            yield number
+
+    def stop(self) -> None:
+        self._running.close()
+
+    def disown(self) -> None:
+        """In a forked child, where the profiler cannot be stopped safely, keep it idle."""
+        self._running.pop_all()
+        self.record_operators(False)
+
+    def save(self, folder: Path, case: Case, boundaries: Sequence[int] | None) -> None:
+        """Stop, and store the steps between `boundaries`, or with None all that was seen."""
+        # Torch notes this as the profiler starts, which was before the process group was made.
+        if info := self._profiler._get_distributed_info():
+            self._profiler.add_metadata_json("distributedInfo", json.dumps(info, default=int))
+        self.stop()
+        if case.device != "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES") != self._visible_gpus:
+            case.warnings.append(
+                "CUDA_VISIBLE_DEVICES was set after the profiler had started CUDA, and so had no "
+                "effect. Set it in the shell, or before importing torch."
+            )
+        with tempfile.TemporaryDirectory(prefix="tracekit-") as scratch:
+            exported = Path(scratch, "trace.json")
+            self._profiler.export_chrome_trace(str(exported))
+            save_case(folder, case, exported, boundaries)

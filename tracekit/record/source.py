@@ -1,0 +1,86 @@
+"""What can be told about a script from its text, without running it."""
+
+import ast
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+from tracekit.errors import FileError
+
+
+def parse(script: Path) -> ast.Module:
+    try:
+        return ast.parse(script.read_bytes(), str(script))
+    except OSError as error:
+        raise FileError(script, f"cannot be read ({error.strerror}). Check the path.") from error
+    except (SyntaxError, ValueError) as error:
+        raise FileError(script, f"is not valid Python: {error}. Mend that line.") from error
+
+
+def declares_scenarios(script: Path) -> bool:
+    """Whether the script refers to `tracekit.scenario`, under any name."""
+    nodes = list(ast.walk(parse(script)))
+    packages = {
+        alias.asname or "tracekit"
+        for node in nodes
+        if isinstance(node, ast.Import)
+        for alias in node.names
+        if alias.name.partition(".")[0] == "tracekit"
+    }
+    uses_bare_name = any(isinstance(node, ast.Name) and node.id == "scenario" for node in nodes)
+    for node in nodes:
+        match node:
+            case ast.ImportFrom(module="tracekit" | "tracekit.scenario", names=names):
+                imported = {alias.name for alias in names}
+                if "scenario" in imported or ("*" in imported and uses_bare_name):
+                    return True
+            case ast.Attribute(value=ast.Name(id=package), attr="scenario") if package in packages:
+                return True
+    return False
+
+
+def preloadable_imports(script: Path) -> list[str] | None:
+    """The script's opening imports of installed packages, which workers can share.
+
+    None where it may set variables that torch reads as it loads, so that nothing can be shared.
+    """
+    statements: list[str] = []
+    sharing = True
+    for node in parse(script).body:
+        packages = _imported_packages(node)
+        if "torch" in packages and not sharing:
+            break
+        if packages and sharing and all(_is_installed(name, script.parent) for name in packages):
+            statements.append(ast.unparse(node))
+        elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+            sharing = False
+            is_definition = isinstance(node, ast.FunctionDef | ast.ClassDef)
+            if not is_definition and "environ" in ast.unparse(node):
+                return None
+    return statements
+
+
+def _imported_packages(node: ast.stmt) -> list[str]:
+    match node:
+        case ast.Import(names=names):
+            return [alias.name.partition(".")[0] for alias in names]
+        case ast.ImportFrom(module=str(module), level=0):
+            return [module.partition(".")[0]]
+    return []
+
+
+def _is_installed(package: str, beside: Path) -> bool:
+    """The user's own modules are not: they may start threads or CUDA, which do not fork."""
+    if any((folder / name).exists() for folder in (beside, Path()) for name in _files(package)):
+        return package == "tracekit"
+    spec = find_spec(package)
+    if spec is None:
+        return False
+    if package == "tracekit" or not spec.has_location:
+        return True
+    origin = Path(spec.origin or "")
+    return "site-packages" in origin.parts or origin.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def _files(package: str) -> tuple[str, str]:
+    return f"{package}.py", f"{package}/__init__.py"
