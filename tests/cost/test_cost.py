@@ -272,5 +272,29 @@ def test_watching_leaves_training_exactly_as_it_was(compiled):
 
     cost, state = train(watched=True)
     assert all(map(torch.equal, state, train(watched=False)[1]))
-    assert cost.forward_macs >= 3 * 4 * 4 * 8
     assert (COMPILED_REGION in cost.uncounted_operators) == compiled
+
+
+def watched_cost(model):
+    with discovering() as found:
+        model(X).sum().backward()
+    with counting_cost(found) as cost:
+        model(X).sum().backward()
+    return cost
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="compiled code cannot be watched")
+def test_watched_compiled_code_shows_its_products():
+    cost = watched_cost(torch.compile(mlp(), backend="aot_eager"))
+    assert (cost.forward_macs, cost.backward_macs) == (FIRST + LAST, FIRST + 2 * LAST)
+    assert cost.modules["Sequential"].backward_macs == cost.backward_macs
+    assert cost.modules["0"].forward_macs is None
+
+
+def test_watched_code_that_hides_its_products_is_unknown():
+    def cuda_graphs(graph, inputs):
+        return graph
+
+    cuda_graphs.get_compiler_config = lambda: {"triton.cudagraphs": True}
+    cost = watched_cost(torch._dynamo.optimize(cuda_graphs)(mlp()))
+    assert (cost.parameters, cost.forward_macs, cost.backward_flops) == (178, None, None)

@@ -221,14 +221,14 @@ def test_watching_adds_no_graphs_around_a_graph_break():
     assert frames_compiled(discovering()) == frames_compiled(torch.enable_grad())
 
 
-def test_a_compiled_function_s_model_is_found_through_its_optimizer():
+def test_a_model_out_of_sight_in_a_compiled_function_is_found():
     parts = {"net": Net()}
     optimizer = torch.optim.SGD(parts["net"].parameters())
     loss = torch.compile(lambda: parts["net"](X).sum(), backend="eager")
     with discovering() as found:
         loss().backward()
         optimizer.step()
-    assert list(found.modules) == NET_PATHS
+    assert list(found.modules) == NET_PATHS == list(discover(loss).modules)
 
 
 @pytest.mark.cuda

@@ -11,12 +11,20 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch._dynamo import eval_frame
 
 _SLOT = "_compiled_call_impl"
+
+
+class Region(NamedTuple):
+    """A call of compiled code. `settings` are Inductor's, and empty with another backend."""
+
+    function: object
+    args: object
+    settings: dict[str, Any]
 
 
 class Watcher:
@@ -26,7 +34,7 @@ class Watcher:
         """Stands in for a module call outside compiled regions. `call()` carries it out."""
         return call()
 
-    def compiled_region(self, function: object, args: object) -> AbstractContextManager[object]:
+    def compiled_region(self, region: Region) -> AbstractContextManager[object]:
         """Is entered for as long as a compiled function or module runs."""
         return nullcontext()
 
@@ -78,9 +86,11 @@ class _Interceptor:
         return previous
 
     def _enter_region(self, wrapper: FrameType) -> None:
-        function, args = wrapper.f_locals.get("fn"), wrapper.f_locals.get("args")
+        variables = wrapper.f_locals
+        settings = getattr(variables.get("self"), "compiler_config", None) or {}
+        region = Region(variables.get("fn"), variables.get("args"), settings)
         for watcher in self.watchers:
-            self._region.enter_context(watcher.compiled_region(function, args))
+            self._region.enter_context(watcher.compiled_region(region))
         self._region_frame = wrapper
         self._update()
 

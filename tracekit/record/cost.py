@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from tracekit.marks import PHASE_PREFIX
 from tracekit.record import formulas
-from tracekit.record.calls import Watcher, watching
+from tracekit.record.calls import Region, Watcher, watching
 from tracekit.record.formulas import Work
 from tracekit.record.modules import Discovered, unwrapped
 from tracekit.scenario import marking_phases
@@ -26,6 +26,13 @@ from tracekit.store.case import Cost, ModelCost
 
 COMPILED_REGION = "torch.compile (fused kernels)"
 
+_SETTINGS_THAT_HIDE_PRODUCTS = (
+    "triton.cudagraphs",
+    "max_autotune",
+    "max_autotune_gemm",
+    "cpp_wrapper",
+    "freezing",
+)
 _NOT_THE_MODEL = (
     "Optimizer.",
     "enumerate(DataLoader)",
@@ -82,6 +89,7 @@ class _Ledger(Watcher):
         self._called: set[str | None] = set()
         self._parameters: dict[int, Tensor] = {}
         self._saw_backward = False
+        self._blind = False
         self._outside_the_model: list[bool] = []
 
     @property
@@ -96,7 +104,7 @@ class _Ledger(Watcher):
             caller.ignored or isinstance(module, self._ignore),
         )
         self._called |= owners.paths
-        first_node = torch.autograd._get_sequence_nr()
+        first_node = torch._C._autograd._get_sequence_nr()
         self._stack.append(owners)
         try:
             result = call()
@@ -106,17 +114,18 @@ class _Ledger(Watcher):
         return result
 
     @contextmanager
-    def compiled_region(self, function: object, args: object) -> Iterator[None]:
-        """Compiled code still calls torch for most products, convolutions and attention."""
+    def compiled_region(self, region: Region) -> Iterator[None]:
+        """Compiled code still calls torch for products, convolutions and attention, as a rule."""
         self._uncounted[COMPILED_REGION] += 1
         # Before torch had this method, any dispatch mode made compiled code fall back to eager.
         can_watch = hasattr(TorchDispatchMode, "ignore_compile_internals")
+        self._blind |= not can_watch or any(map(region.settings.get, _SETTINGS_THAT_HIDE_PRODUCTS))
         with nullcontext() if can_watch else _disable_current_modes():
             yield
 
     def _claim_nodes(self, result: object, first_node: int, owners: _Owners) -> None:
         """Tag the autograd nodes that a call made, unless a call inside it already has."""
-        pending = [tensor.grad_fn for tensor in _tensors(result)]
+        pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(result)]
         seen = set()
         while pending:
             node = pending.pop()
@@ -132,7 +141,7 @@ class _Ledger(Watcher):
             self._outside_the_model.pop()
 
     def charge(self, name: str, args: formulas.Args, work: Work | None) -> None:
-        node = torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
         backward = node is not None
         if self._stack:
             owners = self._stack[-1]
@@ -140,7 +149,7 @@ class _Ledger(Watcher):
             owners = node.metadata.get(self._tag, _Owners()) if backward else _Owners()
         self._saw_backward |= backward
         self._called.add(None)
-        tensors = list(_tensors(args))
+        tensors = list(tensors_in(args))
         if owners.ignored or (not backward and self._is_bookkeeping(tensors, work)):
             return
         self._parameters |= {id(t): t for t in tensors if isinstance(t, nn.Parameter)}
@@ -182,7 +191,8 @@ class _Ledger(Watcher):
             parameters=sum(p.numel() for p in parameters),
             trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
         )
-        if path in self._called:
+        all_hidden = COMPILED_REGION in self._uncounted and not self._macs[None, False]
+        if path in self._called and not self._blind and not all_hidden:
             cost.forward_macs = self._macs[path, False]
             cost.forward_flops = 2 * cost.forward_macs + self._elementwise[path, False]
             if self._saw_backward:
@@ -200,7 +210,7 @@ class _Dispatch(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, ledger: _Ledger) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._ledger = ledger
 
     @classmethod
@@ -241,7 +251,7 @@ def _runs_as_its_parts(operator: OpOverload, args: formulas.Args) -> bool:
     """Under `inference_mode`, operators such as `linear` arrive whole."""
     if not formulas.is_composite(operator):
         return False
-    tensors = list(_tensors(args))
+    tensors = list(tensors_in(args))
     if any(t.is_nested or t.is_mkldnn or t.is_quantized for t in tensors):
         return False
     backends = {DispatchKey.CUDA if tensor.is_cuda else DispatchKey.CPU for tensor in tensors}
@@ -271,9 +281,9 @@ def _lineages(modules: dict[str, nn.Module]) -> dict[int, frozenset[str]]:
     return lineages
 
 
-def _tensors(result: object) -> Iterator[Tensor]:
+def tensors_in(result: object) -> Iterator[Tensor]:
     for leaf in tree_leaves(result):
         if isinstance(leaf, Tensor):
             yield leaf
         elif dataclasses.is_dataclass(leaf):
-            yield from _tensors([getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)])
+            yield from tensors_in([getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)])

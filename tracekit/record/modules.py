@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
+from torch._C._autograd import _record_function_with_args_enter, _record_function_with_args_exit
 from torch._dynamo import eval_frame
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -19,7 +20,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from tracekit.marks import MODULE_PREFIX
-from tracekit.record.calls import Watcher, watching
+from tracekit.record.calls import Region, Watcher, watching
 from tracekit.store.case import Resident
 
 # The profiler garbles any other character in a name, so paths hold them percent-encoded.
@@ -34,6 +35,7 @@ class Discovered:
 
     modules: dict[str, nn.Module] = field(default_factory=dict)
     optimizers: list[Optimizer] = field(default_factory=list)
+    compiled: bool = False
 
     def parameters(self) -> dict[str, Tensor]:
         """Each parameter once, by name, with those that only an optimizer knows."""
@@ -47,9 +49,13 @@ class Discovered:
 
 
 def discover(step: Callable[[], object]) -> Discovered:
-    """Run `step` once, with compiled code run eagerly so that every module shows itself."""
-    with torch.compiler.set_stance("force_eager"), discovering() as discovered:
+    """Run `step` once, and once more eagerly if compiled code has kept its model out of sight."""
+    with discovering() as discovered:
         step()
+    if discovered.compiled and not discovered.parameters():
+        with torch.compiler.set_stance("force_eager"), discovering() as discovered:
+            step()
+        discovered.compiled = True
     return discovered
 
 
@@ -61,6 +67,7 @@ def discovering() -> Iterator[Discovered]:
     with watching(finder), register_optimizer_step_pre_hook(finder.optimizer_step):
         yield discovered
     discovered.modules, discovered.optimizers = finder.conclude()
+    discovered.compiled = finder.saw_compiled
 
 
 def mark_modules(discovered: Discovered) -> AbstractContextManager[None]:
@@ -144,11 +151,11 @@ class _Marker(Watcher):
         if mark is None:
             return call()
         # What `record_function` does, without its two trips through the dispatcher.
-        handle = torch.autograd._record_function_with_args_enter(mark)
+        handle = _record_function_with_args_enter(mark)
         try:
             return call()
         finally:
-            torch.autograd._record_function_with_args_exit(handle)
+            _record_function_with_args_exit(handle)
 
 
 class _Finder(Watcher):
@@ -156,17 +163,18 @@ class _Finder(Watcher):
         # Weak, since a module made for one call, as in `nn.MSELoss()(a, b)`, has no lasting path.
         self._called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: dict[int, Optimizer] = {}
-        self._saw_compiled = False
+        self.saw_compiled = False
 
     def module_call(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         self._note(module)
         return call()
 
     @contextmanager
-    def compiled_region(self, function: object, args: object) -> Iterator[None]:
+    def compiled_region(self, region: Region) -> Iterator[None]:
         """Calls cannot be seen in there, so take the modules that the function refers to."""
-        self._saw_compiled = True
-        referred = [getattr(function, "__self__", None), *tree_leaves(args)]
+        self.saw_compiled = True
+        function = region.function
+        referred = [getattr(function, "__self__", None), *tree_leaves(region.args)]
         if inspect.isfunction(function):
             with suppress(ValueError):  # A closure's variable may not be assigned yet.
                 variables = inspect.getclosurevars(function)
@@ -190,7 +198,7 @@ class _Finder(Watcher):
         optimizers = [o for o in live if "param_groups" in vars(o)]
 
         used = list(self._called.values())
-        if self._saw_compiled:
+        if self.saw_compiled:
             trained = set(map(id, _optimized(self._optimizers.values())))
             used += [m for m in modules if not trained.isdisjoint(map(id, m.parameters(False)))]
         named = name_modules(_roots(used, modules))
