@@ -14,6 +14,7 @@ import click
 
 from tracekit.errors import TracekitError
 from tracekit.report.escape import printable
+from tracekit.wording import counted
 
 if TYPE_CHECKING:
     from tracekit.record.messages import Stopped
@@ -120,7 +121,7 @@ def command(scripts: Sequence[Path], out: Path, processes: int, **choices: Any) 
         if team.rank == 0:
             _summarize([recorder.run.folder for recorder in recorders], out, bool(unmodified))
         if tally["failed"] and not unmodified and team.rank == 0:
-            click.echo(f"Error: {tally['failed']} of {tally.total()} failed; see above.", err=True)
+            click.echo(f"Error: {counted(tally['failed'], 'case')} failed; see above.", err=True)
         if not script_code:
             team.wait_for_all()
     sys.exit(script_code or min(tally["failed"], 1))

@@ -6,6 +6,7 @@ script that turns out to have few steps or none. It leaves a numbered annotation
 
 import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -64,7 +65,7 @@ class _Survey:
 
     def __init__(self) -> None:
         self.boundaries: dict[int, Span] = {}
-        self.annotations: list[Span] = []
+        self.annotations: dict[object, list[Span]] = defaultdict(list)
         self.launches: dict[object, Decimal] = {}
         self.thread: Event = {}
 
@@ -79,7 +80,7 @@ class _Survey:
                 self.boundaries[int(name.removeprefix(BOUNDARY_PREFIX))] = span
                 self.thread = {key: value_of(event, key) for key in ("pid", "tid")}
             else:
-                self.annotations.append(span)
+                self.annotations[value_of(event, "tid")].append(span)
         return False
 
 
@@ -95,7 +96,7 @@ class _Window:
         ):
             around = [
                 end
-                for start, end in survey.annotations
+                for start, end in survey.annotations[survey.thread["tid"]]
                 if before[1] <= start < mark[0] < end < after[0]
             ]
             if around:

@@ -35,7 +35,8 @@ def identity_replacements() -> dict[str, str]:
         if len(name) >= _SHORTEST_SECRET and not name.isalpha():
             pairs[name] = stand_in
         elif name:
-            pairs |= {f"{before}{name}/": f"{before}{stand_in}/" for before in "/_-"}
+            for before in "/_-":
+                pairs.setdefault(f"{before}{name}/", f"{before}{stand_in}/")
     return pairs
 
 

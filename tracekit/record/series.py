@@ -57,7 +57,8 @@ class Series:
 
     def advance(self) -> bool:
         """Take note that a step has ended. True when no more are needed."""
-        self._fewest_calls = min(self._fewest_calls, self._calls)
+        if self.traced is not None:
+            self._fewest_calls = min(self._fewest_calls, self._calls)
         done = next(self._stages, True)
         self._calls = 0
         return bool(done)
