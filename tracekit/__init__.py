@@ -8,11 +8,16 @@ from tracekit.scenario import scenario as scenario
 from tracekit.scenario import skip as skip
 
 if TYPE_CHECKING:
+    from tracekit.notebook import load as load
     from tracekit.record.context import recording as recording
     from tracekit.record.profile import profile as profile
 
 # Imported on first use, since they bring torch or pandas with them.
-_LAZY = {"recording": "tracekit.record.context", "profile": "tracekit.record.profile"}
+_LAZY = {
+    "load": "tracekit.notebook",
+    "recording": "tracekit.record.context",
+    "profile": "tracekit.record.profile",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,17 +21,17 @@ def commonest(names: Iterable[str]) -> str:
 def duration(microseconds: float) -> str:
     for unit, scale in (("s", 1e6), ("ms", 1e3)):
         if abs(microseconds) >= scale * 0.9995:
-            return f"{_three_digits(microseconds / scale)} {unit}"
-    return f"{_three_digits(microseconds)} µs"
+            return f"{three_digits(microseconds / scale)} {unit}"
+    return f"{three_digits(microseconds)} µs"
 
 
 def size(count: float) -> str:
     for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if abs(count) >= scale:
-            return f"{_three_digits(count / scale)} {unit}"
+            return f"{three_digits(count / scale)} {unit}"
     return f"{count:.0f} B"
 
 
-def _three_digits(value: float) -> str:
+def three_digits(value: float) -> str:
     decimals = 0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2
     return f"{value:.{decimals}f}"

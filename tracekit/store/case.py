@@ -1,12 +1,12 @@
 """The stored format: `run.json` and `case.json`. Times are microseconds; None means unknown."""
 
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from tracekit.errors import FileError
+from tracekit.store.files import Location, open_binary
 
 FORMAT = 1
 RUN_FILE = "run.json"
@@ -113,10 +113,11 @@ class _Versioned(Struct):
 Stored = TypeVar("Stored", Case, Run)
 
 
-def read_stored(path: Path, kind: type[Stored]) -> Stored:
+def read_stored(path: Location, kind: type[Stored]) -> Stored:
     """Read a `case.json` or a `run.json`."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with open_binary(path) as file:
+            text = file.read().decode("utf-8-sig")
         version = msgspec.json.decode(text, type=_Versioned).format
         if version > FORMAT:
             raise FileError(

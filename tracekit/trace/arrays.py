@@ -6,12 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Intervals = tuple[Array, Array]
 
 _POINTER_JUMPS = 48
 
 
 def at(values: Array, rows: Array, none: Any) -> Array:
     """`values[rows]`, with `none` for row -1."""
+    if len(rows) * 4 < len(values):
+        return np.where(rows >= 0, values.take(rows), np.array(none, values.dtype))
     return np.append(values, np.array(none, values.dtype)).take(rows)
 
 
@@ -109,7 +112,7 @@ def subtree_sums(values: Array, last: Array) -> Array:
     return totals
 
 
-def union(start: Array, end: Array) -> tuple[Array, Array]:
+def union(start: Array, end: Array) -> Intervals:
     """The intervals merged into disjoint ones, in order."""
     if not len(start):
         return start, end
@@ -119,7 +122,7 @@ def union(start: Array, end: Array) -> tuple[Array, Array]:
     return start[opens], reach[np.append(opens[1:], True)]
 
 
-def covered(intervals: tuple[Array, Array], start: Array, end: Array) -> Array:
+def covered(intervals: Intervals, start: Array, end: Array) -> Array:
     """How much of each span the disjoint intervals cover."""
     opens, closes = intervals
     total = np.cumsum(closes - opens)
@@ -131,3 +134,14 @@ def covered(intervals: tuple[Array, Array], start: Array, end: Array) -> Array:
 
     difference: Array = until(end) - until(start)
     return difference
+
+
+def length(intervals: Intervals) -> int:
+    return int((intervals[1] - intervals[0]).sum())
+
+
+def largest(values: Array, count: int | None = None) -> list[int]:
+    """The positions of the largest positive values, largest first."""
+    rows = np.flatnonzero(values > 0)
+    order: list[int] = rows[np.argsort(-values[rows], kind="stable")][:count].tolist()
+    return order

@@ -61,7 +61,7 @@ class Schema:
         self.instants = (_event("i", whole), _event("I", whole))
         self.flow_start, self.flow_end = _event("s", flow), _event("f", flow)
         unused = [_event(phase, []) for phase in "MCt"]
-        event: Any = Union[(self.span, *self.instants, self.flow_start, self.flow_end, *unused)]  # noqa: UP007
+        event: Any = Union[(self.span, *self.instants, self.flow_start, self.flow_end, *unused)]
         self.decode = msgspec.json.Decoder(list[event]).decode
         self._decode_one = msgspec.json.Decoder(event, strict=False).decode
 

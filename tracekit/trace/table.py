@@ -30,6 +30,10 @@ class Table:
     def __len__(self) -> int:
         return len(self.start)
 
+    @cached_property
+    def distinct_names(self) -> Array:
+        return np.flatnonzero(np.bincount(self.name, minlength=1))
+
     def columns(self) -> dict[str, Array]:
         return {column.name: getattr(self, column.name) for column in fields(self)}
 
@@ -50,6 +54,18 @@ class Spans(Table):
     def last(self) -> Array:
         """The row of each span's last descendant."""
         return arrays.last_descendants(self.parent)
+
+    def within(self, wanted: Array) -> Array:
+        """Which rows are wanted or lie inside one that is."""
+        reach = np.maximum.accumulate(np.where(wanted, self.last, -1))
+        inside: Array = reach >= np.arange(len(self), dtype=np.int32)
+        return inside
+
+    def outermost(self, wanted: Array) -> Array:
+        """The wanted rows that lie inside no other wanted row."""
+        rows = np.flatnonzero(wanted)
+        reach = np.maximum.accumulate(self.last[rows])
+        return rows[rows > np.append(-1, reach)[:-1]]
 
     def containing(self, track: Array, time: Array) -> Array:
         """The innermost span that is open on each track at each time."""
@@ -135,8 +151,6 @@ class Details(Sequence[dict[str, Any]]):
         return len(self._texts)
 
     def __getitem__(self, index: Any) -> Any:
-        if index < 0:
-            return {}
         try:
             values = msgspec.json.decode(self._texts[index].decode(errors="replace"))
         except msgspec.DecodeError:  # a number past any range
@@ -182,10 +196,19 @@ class Trace:
     gpus: dict[int, Gpu]
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def has_operators(self) -> bool:
+        return bool((self.host.kind == Kind.OPERATOR).any())
+
+    def detail(self, index: int) -> dict[str, Any]:
+        """The arguments that a row's `detail` refers to, under Kineto's own keys."""
+        found: dict[str, Any] = self.details[index] if self.details and index >= 0 else {}
+        return found
+
     def named(self, table: Table, test: str | Callable[[str], Any]) -> Array:
         """Which rows have a name that passes the test, or that the regular expression finds."""
         passes = re.compile(test).search if isinstance(test, str) else test
-        present = np.flatnonzero(np.bincount(table.name, minlength=1))
+        present = table.distinct_names
         chosen = np.zeros(len(self.names), bool)
         chosen[present] = [bool(passes(self.names[name])) for name in present.tolist()]
         return chosen.take(table.name)

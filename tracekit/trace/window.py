@@ -9,7 +9,7 @@ from typing import BinaryIO, cast
 from isal import igzip, isal_zlib
 
 from tracekit.errors import FileError
-from tracekit.store.files import Location, open_binary
+from tracekit.store.files import Location, open_binary, unreadable
 from tracekit.trace import limits
 
 CUT_SHORT = (
@@ -107,9 +107,7 @@ def open_window(path: Location) -> Iterator[Window]:
     except (igzip.BadGzipFile, isal_zlib.error) as error:
         raise FileError(path, f"is a damaged gzip file ({error}). Copy it again.") from error
     except OSError as error:
-        raise FileError(
-            path, f"cannot be read ({error.strerror or error}). Check the path and its permissions."
-        ) from error
+        raise unreadable(path, error) from error
     except RecursionError as error:
         raise FileError(
             path,

@@ -1,0 +1,77 @@
+"""One device's allocations, and the allocator's total over time."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.trace.arrays import Array, at
+from tracekit.trace.table import Trace
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """`rows` index the trace's memory events, and `level` is the total after each.
+
+    Traces from 2021 have no totals. There `baseline` is None, and levels count from 0.
+    """
+
+    device: str
+    rows: Array
+    time: Array
+    size: Array
+    level: Array
+    baseline: int | None
+
+    @property
+    def peak_position(self) -> int:
+        """Where the total first reaches its highest, or -1 if that is before the first event."""
+        top = int(self.level.argmax()) if len(self.level) else -1
+        return top if top >= 0 and self.level[top] > (self.baseline or 0) else -1
+
+    @property
+    def peak(self) -> int:
+        return int(self.levels(np.array([self.peak_position]))[0])
+
+    def levels(self, positions: Array) -> Array:
+        return at(self.level, positions, self.baseline or 0)
+
+    def level_at(self, time: Array) -> Array:
+        return self.levels(np.searchsorted(self.time, time, "right") - 1)
+
+
+def ledgers(trace: Trace) -> list[Ledger]:
+    memory = trace.memory
+    found = []
+    for index, device in enumerate(trace.memory_devices):
+        rows = np.flatnonzero((memory.device == index) & ~memory.failed)
+        has_totals = memory.allocated[rows] >= 0
+        if has_totals.any():
+            rows = rows[has_totals]
+        if device == "cpu":
+            rows = rows[~_shared_memory(memory.size[rows], memory.allocated[rows])]
+        time, size, level = memory.start[rows], memory.size[rows], memory.allocated[rows]
+        if has_totals.any() and len(rows):
+            found.append(Ledger(device, rows, time, size, level, _baseline(time, size, level)))
+        else:
+            found.append(Ledger(device, rows, time, size, np.cumsum(size), None))
+    return found
+
+
+def _shared_memory(size: Array, total: Array) -> Array:
+    """Shared memory is outside the allocator, and its events give a total of 0 whatever it is."""
+    counted = np.flatnonzero(total != 0)
+    position = np.arange(len(total))
+    before = at(counted, np.searchsorted(counted, position) - 1, -1)
+    next_start = total[counted[0]] - size[counted[0]] if len(counted) else 0
+    empties = np.where(before >= 0, at(total, before, 0) + size == 0, next_start == 0)
+    shared: Array = (total == 0) & ((size > 0) | ~empties)
+    return shared
+
+
+def _baseline(time: Array, size: Array, level: Array) -> int:
+    """The total before the first event. Of several at once, the first continues none of them."""
+    first = slice(int(np.searchsorted(time, time[0], "right")))
+    starts = (level[first] - size[first]).tolist()
+    unexplained = Counter(starts) - Counter(level[first].tolist())
+    return max(int(next(iter(unexplained), min(starts))), 0)

@@ -1,0 +1,74 @@
+"""Faults in the use of memory."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from tracekit.analysis.findings.evidence import Evidence, Finding
+from tracekit.analysis.memory import Memory
+from tracekit.wording import size
+
+_LEAST_GROWTH = 64 << 10
+_LEAST_GROWTH_SHARE = 0.002
+_LEAST_UNUSED = 256 << 20
+
+
+def memory_growth(evidence: Evidence) -> Finding | None:
+    for device, memory in evidence.memory.items():
+        # The first step may set up state, so growth counts from its end.
+        rises = [after - before for before, after in pairwise(memory.step_end_bytes)]
+        peak = memory.peak_allocated_bytes or 0
+        least = max(_LEAST_GROWTH, peak * _LEAST_GROWTH_SHARE)
+        if len(rises) >= 2 and min(rises) >= least:
+            return Finding(
+                id="memory-growth",
+                message=f"Memory on {device} grows in every step, by about "
+                f"{size(sum(rises) / len(rises))}.",
+                remedy="Look for tensors kept across steps, such as losses or outputs in a list. "
+                "Keep loss.item() or a detached summary instead.",
+                saving_bytes=sum(rises),
+                share=sum(rises) / peak,
+            )
+    return None
+
+
+def fragmentation(evidence: Evidence) -> Finding | None:
+    for device, memory in evidence.memory.items():
+        reserved, peak = memory.peak_reserved_bytes, memory.peak_allocated_bytes
+        if device == "cpu" or not reserved or not peak:
+            continue
+        unused = reserved - peak
+        message = f"{device} reserves {size(reserved)}, but uses at most {size(peak)} of it."
+        refused = _refused_despite_room(memory)
+        strained = reserved >= 1.3 * peak and _under_pressure(evidence, device, reserved)
+        if refused or (unused >= _LEAST_UNUSED and (reserved >= 2 * peak or strained)):
+            return Finding(
+                id="fragmentation",
+                message=f"{message} {refused}".strip(),
+                remedy="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and keep tensor "
+                "sizes the same from step to step.",
+                saving_bytes=unused,
+                share=unused / reserved,
+            )
+    return None
+
+
+def _refused_despite_room(memory: Memory) -> str:
+    for failure in memory.out_of_memory:
+        free = (failure.reserved_bytes or 0) - (failure.allocated_bytes or 0)
+        if failure.allocated_bytes is not None and free >= failure.requested_bytes:
+            return f"It refused {size(failure.requested_bytes)} with {size(free)} free in pieces."
+    return ""
+
+
+def _under_pressure(evidence: Evidence, device: str, reserved: int) -> bool:
+    """Whether the cache nearly fills the device, or still grows after the first step."""
+    trace, steps = evidence.events.trace, evidence.events.steps
+    gpu = trace.gpus.get(int(device.rpartition(":")[2]))
+    if gpu and gpu.memory_bytes and reserved >= 0.85 * gpu.memory_bytes:
+        return True
+    if steps.whole < 2:
+        return False
+    own = trace.memory.device == trace.memory_devices.index(device)
+    early = trace.memory.reserved[own & (trace.memory.start < steps.end[0])]
+    return bool(len(early) and reserved > 1.1 * np.max(early))

@@ -1,0 +1,103 @@
+"""Peak allocation per device, per phase and per step."""
+
+import numpy as np
+from msgspec import Struct
+
+from tracekit.analysis.allocator import Ledger, ledgers
+from tracekit.analysis.attribution import Attribution
+from tracekit.analysis.module_tree import ModuleTree
+from tracekit.analysis.peak import Block, Place, composition, places
+from tracekit.analysis.timing import UPDATE
+from tracekit.store.case import Case
+from tracekit.trace.arrays import Intervals, at
+
+_MOST_FAILURES = 10
+
+
+class Failure(Place, kw_only=True):
+    """An out-of-memory event."""
+
+    requested_bytes: int
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+
+
+class Memory(Struct, kw_only=True):
+    """`complete` is false where the totals miss what was allocated before profiling began, which
+    leaves `growth_bytes`, the peak over the baseline, as the figure to trust."""
+
+    peak_allocated_bytes: int | None
+    baseline_bytes: int | None
+    growth_bytes: int | None
+    peak_reserved_bytes: int | None
+    complete: bool
+    peak: Place | None
+    phase_peak_bytes: dict[str, int]
+    at_peak: dict[str, int] | None
+    largest_blocks: list[Block]
+    step_end_bytes: list[int]
+    out_of_memory_events: int
+    out_of_memory: list[Failure]
+
+
+def memory_use(
+    events: Attribution, tree: ModuleTree | None, case: Case | None
+) -> dict[str, Memory]:
+    """By device, accelerators first."""
+    found = sorted(ledgers(events.trace), key=lambda ledger: ledger.device == "cpu")
+    return {ledger.device: _of_device(events, tree, case, ledger) for ledger in found}
+
+
+def _of_device(
+    events: Attribution, tree: ModuleTree | None, case: Case | None, ledger: Ledger
+) -> Memory:
+    memory = events.trace.memory
+    own = memory.device == events.trace.memory_devices.index(ledger.device)
+    failed = np.flatnonzero(own & memory.failed)
+    failures = [
+        Failure(
+            requested_bytes=int(memory.size[row]),
+            allocated_bytes=int(memory.allocated[row]) if memory.allocated[row] >= 0 else None,
+            reserved_bytes=int(memory.reserved[row]) if memory.reserved[row] > 0 else None,
+            **place,  # type: ignore[arg-type]
+        )
+        for row, place in zip(failed, places(events, tree, failed[:_MOST_FAILURES]), strict=False)
+    ]
+    complete = ledger.baseline is not None and (
+        ledger.device != "cpu" or bool(case and case.counts_all_cpu_memory)
+    )
+    seen = len(ledger.rows) > 0
+    at_failure = max((failure.allocated_bytes or 0 for failure in failures), default=0)
+    roles, blocks = composition(events, tree, ledger, case.resident if case and complete else ())
+    position = ledger.peak_position
+    where = places(events, tree, ledger.rows[[position]])[0] if position >= 0 else None
+    step_ends = events.steps.end[: events.steps.whole]
+    return Memory(
+        peak_allocated_bytes=ledger.peak if seen else at_failure or None,
+        baseline_bytes=ledger.baseline,
+        growth_bytes=ledger.peak - (ledger.baseline or 0) if seen else None,
+        peak_reserved_bytes=int(memory.reserved[own].max(initial=0)) or None,
+        complete=complete,
+        peak=Place(**where) if where else None,  # type: ignore[arg-type]
+        phase_peak_bytes=_phase_peaks(events, ledger) if seen else {},
+        at_peak=roles,
+        largest_blocks=blocks,
+        step_end_bytes=ledger.level_at(step_ends).tolist() if seen else [],
+        out_of_memory_events=len(failed),
+        out_of_memory=failures,
+    )
+
+
+def _phase_peaks(events: Attribution, ledger: Ledger) -> dict[str, int]:
+    named = zip(events.phase_names, events.phase_intervals, strict=True)
+    peaks = {name: _highest(ledger, intervals) for name, intervals in named if len(intervals[0])}
+    if "backward" in peaks and "optimizer" in peaks:
+        peaks.setdefault(UPDATE, max(peaks["backward"], peaks["optimizer"]))
+    return peaks
+
+
+def _highest(ledger: Ledger, intervals: Intervals) -> int:
+    """The highest total during the intervals, counting what was held when each began."""
+    start, end = intervals
+    inside = ledger.time < at(end, np.searchsorted(start, ledger.time, "right") - 1, 0)
+    return int(max(ledger.level_at(start).max(), ledger.level[inside].max(initial=0)))

@@ -1,0 +1,110 @@
+"""Finds the modules of a trace, and the one that each host event works for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.analysis.attribution import BACKWARD, Attribution
+from tracekit.marks import MODULE_PREFIX
+from tracekit.trace import arrays
+from tracekit.trace.arrays import Array, at
+from tracekit.trace.table import Spans
+
+_FRAME_PREFIX = "nn.Module: "
+
+
+@dataclass(frozen=True)
+class ModuleTree:
+    """Modules are numbered parents first, and -1 is none.
+
+    `calls` are the modules' spans, with the module's number as their name. `of_host` is each host
+    row's innermost module, and `recomputed` marks the rows that redo a forward pass in backward.
+    """
+
+    paths: list[str]
+    parent: list[int]
+    calls: Spans
+    call_recomputed: Array
+    of_host: Array
+    recomputed: Array
+
+
+def find_modules(events: Attribution) -> ModuleTree | None:
+    trace, host, frames = events.trace, events.trace.host, events.trace.frames
+    for prefix in (MODULE_PREFIX, _FRAME_PREFIX):
+        if len(rows := np.flatnonzero(trace.named(frames, f"^{prefix}"))):
+            break
+    else:
+        return None
+    track, start, end = frames.track[rows], frames.start[rows], frames.end[rows]
+    parent = arrays.parents(track, start, end)
+    around = host.containing(track, start)
+    redone = at(events.inferred_phase, around, -1) == BACKWARD
+    labels = [trace.names[name].removeprefix(prefix) for name in frames.name[rows].tolist()]
+    paths, above, module = _number(labels, parent, redone, full_paths=prefix == MODULE_PREFIX)
+    calls = Spans(name=module, track=track, start=start, end=end, parent=parent)
+
+    call = calls.containing(host.track, host.start)
+    # A mark opens just inside the operator that wraps it, and must not claim that operator.
+    call = np.where(at(end, call, 0) >= host.end, call, at(parent, call, -1))
+    recomputed = at(redone, call, False)
+    of_host = at(module, call, -1)
+    backward = np.flatnonzero((events.inferred_phase == BACKWARD) & ~recomputed)
+    of_host[backward] = at(of_host, _forward_operators(events)[backward], -1)
+    return ModuleTree(paths, above, calls, redone, of_host, recomputed)
+
+
+def _number(
+    labels: list[str], parent: Array, redone: Array, *, full_paths: bool
+) -> tuple[list[str], list[int], Array]:
+    """Give a number to each module under each caller. Recomputation rejoins the first call."""
+    paths: list[str] = []
+    above: list[int] = []
+    numbers: dict[tuple[int, str], int] = {}
+    first_with_label: dict[str, int] = {}
+    module = [-1] * (len(labels) + 1)
+    callers, again = parent.tolist(), [*redone.tolist(), False]
+    for call in np.argsort(redone, kind="stable").tolist():
+        label, caller = labels[call], module[callers[call]]
+        if again[call] and not again[callers[call]] and label in first_with_label:
+            module[call] = first_with_label[label]
+            continue
+        if (caller, label) not in numbers:
+            numbers[caller, label] = len(paths)
+            first_with_label.setdefault(label, len(paths))
+            paths.append(label if full_paths or caller < 0 else f"{paths[caller]}.{label}")
+            above.append(caller)
+        module[call] = numbers[caller, label]
+    return paths, above, np.array(module[:-1], np.int32)
+
+
+def _forward_operators(events: Attribution) -> Array:
+    """For each host row inside an autograd node, the forward operator that made the node."""
+    host, is_node = events.trace.host, events.is_node
+    in_backward = events.inferred_phase == BACKWARD
+    wrappers = np.flatnonzero(is_node & ~at(is_node, host.parent, False))
+    makers = np.flatnonzero((host.sequence >= 0) & ~is_node)
+    # Numbers are per thread. Only nodes nested in another, as in reentrant checkpointing, can
+    # have been made during the backward pass.
+    nested = at(in_backward, host.parent[wrappers], False)
+    found = arrays.latest_before(
+        host.sequence[makers] * 2 + in_backward[makers],
+        host.start[makers],
+        host.sequence[wrappers] * 2 + nested,
+        host.start[wrappers],
+    )
+    maker = np.full(len(host), -1, np.int32)
+    maker[wrappers] = at(makers, found, -1)
+    is_wrapper = np.zeros(len(host), bool)
+    is_wrapper[wrappers] = True
+    wrapper = arrays.nearest(host.parent, is_wrapper)
+    forward, node = events.trace.flows
+    linked = wrapper[node] >= 0
+    maker[wrapper[node[linked]]] = forward[linked]
+
+    # AccumulateGrad has no number, but the engine runs it straight after the node that feeds it.
+    numbered = host.sequence[wrappers] >= 0
+    feeder = np.maximum.accumulate(np.where(numbered, wrappers, -1))
+    fed = ~numbered & (at(host.track, feeder, -1) == host.track[wrappers])
+    maker[wrappers[fed]] = maker[feeder[fed]]
+    return at(maker, wrapper, -1)

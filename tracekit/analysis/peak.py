@@ -1,0 +1,155 @@
+"""What is alive at the peak."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from tracekit.analysis.allocator import Ledger
+from tracekit.analysis.attribution import (
+    BACKWARD,
+    DATA,
+    FORWARD,
+    NO_PHASE,
+    NODE_PREFIX,
+    OPTIMIZER,
+    Attribution,
+    microseconds,
+)
+from tracekit.analysis.module_tree import ModuleTree
+from tracekit.store.case import Resident
+from tracekit.trace import arrays
+from tracekit.trace.arrays import Array, at
+from tracekit.trace.kinds import Kind
+
+_MADE = ("gradients", "optimizer", "activations", "data", "retained", "temporaries")
+_NEVER = np.iinfo(np.int64).max
+_MOST_BLOCKS = 10
+
+
+class Place(Struct, kw_only=True):
+    """Where a memory event happened. `time_us` counts from the trace's first event."""
+
+    time_us: float | None = None
+    step: str | None = None
+    phase: str | None = None
+    operator: str | None = None
+    module: str | None = None
+
+
+class Block(Place, kw_only=True):
+    """`name` is that of a parameter, or of what belongs to one."""
+
+    bytes: int
+    role: str
+    name: str | None = None
+
+
+def places(events: Attribution, tree: ModuleTree | None, rows: Array) -> list[dict[str, object]]:
+    """The fields of a `Place` for each of the memory events."""
+    trace, host = events.trace, events.trace.host
+    time = trace.memory.start[rows]
+    inner = host.containing(trace.memory.track[rows], time)
+    found: list[dict[str, object]] = []
+    for row, moment, step in zip(inner.tolist(), time, events.steps.at_time(time), strict=True):
+        phase = events.phase[row] if row >= 0 else NO_PHASE
+        module = tree.of_host[row] if tree and row >= 0 else -1
+        found.append(
+            {
+                "time_us": microseconds(moment),
+                "step": events.steps.numbers[step] if step >= 0 else None,
+                "phase": events.phase_names[phase] if phase != NO_PHASE else "other",
+                "operator": calling_operator(events, row),
+                "module": tree.paths[module] if tree and module >= 0 else None,
+            }
+        )
+    return found
+
+
+def calling_operator(events: Attribution, row: int) -> str | None:
+    """The operator that user code or a node called, rather than the `aten::empty` deep inside."""
+    host, name = events.trace.host, None
+    while row >= 0:
+        if host.kind[row] == Kind.OPERATOR:
+            text = events.trace.names[host.name[row]].removeprefix(NODE_PREFIX)
+            if name and name.startswith("aten::") and not text.startswith("aten::"):
+                break
+            name = text
+        row = host.parent[row]
+    return name
+
+
+def composition(
+    events: Attribution, tree: ModuleTree | None, ledger: Ledger, resident: Sequence[Resident]
+) -> tuple[dict[str, int] | None, list[Block]]:
+    """Bytes by role, adding up to the peak, and the largest blocks. None without addresses."""
+    memory, peak = events.trace.memory, ledger.peak_position
+    address = memory.address[ledger.rows]
+    if not address.any():
+        return None, []
+    order = np.argsort(address, kind="stable")
+    same = address[order[1:]] == address[order[:-1]]
+    successor = np.full(len(order), len(order))
+    successor[order[:-1][same]] = order[1:][same]
+    alive = np.flatnonzero((ledger.size[: peak + 1] > 0) & (successor[: peak + 1] > peak))
+    freed = np.append(ledger.time, _NEVER)[successor[alive]]
+    role = _roles(events, tree, ledger.rows[alive], freed)
+    size = ledger.size[alive]
+
+    touched = set(address[: peak + 1].tolist())
+    kept = [r for r in resident if r.device == ledger.device and r.address not in touched]
+    by_role: dict[str, int] = {"parameters": 0} if resident else {}
+    by_role |= dict(zip(_MADE, arrays.sum_by(role, size, len(_MADE)).tolist(), strict=True))
+    for storage in kept:
+        by_role[storage.role] = by_role.get(storage.role, 0) + storage.bytes
+    by_role["before"] = ledger.peak - sum(by_role.values())
+    if by_role["before"] < 0:  # The allocator did not count the storages that were listed.
+        return composition(events, tree, ledger, ()) if resident else (None, [])
+
+    top = arrays.largest(size, _MOST_BLOCKS)
+    blocks = [
+        Block(bytes=int(size[index]), role=_MADE[role[index]], **place)  # type: ignore[arg-type]
+        for index, place in zip(top, places(events, tree, ledger.rows[alive[top]]), strict=True)
+    ]
+    blocks += [Block(bytes=r.bytes, role=r.role, name=r.name) for r in kept]
+    return by_role, sorted(blocks, key=lambda block: -block.bytes)[:_MOST_BLOCKS]
+
+
+def _roles(events: Attribution, tree: ModuleTree | None, rows: Array, freed: Array) -> Array:
+    """A block's role follows from the phase that made it and from what it outlives."""
+    host, memory = events.trace.host, events.trace.memory
+    made = memory.start[rows]
+    inner = host.containing(memory.track[rows], made)
+    phase = at(events.inferred_phase, inner, NO_PHASE)
+    activities = events.activities
+    outer = at(activities, np.searchsorted(activities, inner, "right") - 1, -1)
+    outlives_maker = freed > at(host.end, outer, 0)
+    pass_start, pass_end = _backward_passes(events)
+    following = np.searchsorted(pass_start, made, "right")
+    next_start, later_start = np.append(pass_start, [_NEVER] * 2)[[following, following + 1]]
+    # Without a backward pass to come, an activation is any result that its operator hands on.
+    saved = np.where(next_start < _NEVER, freed > next_start, outlives_maker)
+    autograd = at(host.sequence, outer, -1) >= 0
+    lasting = (freed > later_start) | ((freed == _NEVER) & ~autograd & (len(pass_start) > 0))
+    recomputed = at(tree.recomputed, inner, False) if tree else np.zeros(len(rows), bool)
+    forward = phase == FORWARD
+    tests = [
+        (phase == BACKWARD) & ~recomputed & (freed > at(pass_end, following - 1, 0)),
+        (phase == OPTIMIZER) & (freed > np.minimum(next_start, _NEVER - 1)) & outlives_maker,
+        (forward & saved & ~lasting) | (recomputed & outlives_maker & (freed < _NEVER)),
+        phase == DATA,
+        lasting | (freed == _NEVER),
+    ]
+    return np.select(tests, range(len(tests)), _MADE.index("temporaries"))
+
+
+def _backward_passes(events: Attribution) -> tuple[Array, Array]:
+    """When each run of autograd nodes starts and ends."""
+    host, rows = events.trace.host, events.activities
+    rows = rows[events.inferred_phase[rows] <= OPTIMIZER]
+    # Threads that neither feed autograd nor update weights, such as pin_memory's, end no pass.
+    trains = (host.sequence[rows] >= 0) | (events.inferred_phase[rows] != FORWARD)
+    rows = rows[np.isin(host.track[rows], host.track[rows[trains]])]
+    rows = rows[np.argsort(host.start[rows], kind="stable")]
+    edges = np.diff((events.inferred_phase[rows] == BACKWARD).astype(np.int8), prepend=0, append=0)
+    return host.start[rows[edges[:-1] == 1]], host.end[rows[edges[1:] == -1]]

@@ -1,0 +1,151 @@
+"""Matches collectives across ranks, and tells waiting from transfer.
+
+All ranks leave a collective together, so the shortest duration is the transfer and the rest is
+waiting. That needs no comparison of clocks; instead it lets the clocks be aligned.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec import Struct
+
+from tracekit.analysis.attribution import microseconds
+from tracekit.analysis.ranks.digest import Calls, Digest, Series
+from tracekit.analysis.timing import median
+from tracekit.trace import arrays
+from tracekit.trace.arrays import Array
+
+_POINT_TO_POINT = ("send", "recv")
+_ONE_SIDED = re.compile(r"(?i)_?(broadcast|reduce|gather|scatter)(_oop)?")
+
+
+class Collective(Struct):
+    """One collective, or the sum of `calls` of them. `wait_us` is the mean over its ranks."""
+
+    name: str
+    group: str | None
+    step: str | None
+    calls: int
+    bytes: int | None
+    transfer_us: float
+    wait_us: float
+    longest_wait_us: float
+    bytes_per_s: float | None
+    last_rank: int | None
+
+
+@dataclass(frozen=True)
+class Match:
+    """A series as its members saw it: a row for each member, a column for each collective."""
+
+    series: Series
+    members: list[int]
+    start: Array
+    end: Array
+    bytes: Array
+
+    @property
+    def wait(self) -> Array:
+        duration = self.end - self.start
+        wait: Array = duration - duration.min(axis=0)
+        return wait
+
+
+def match(ranks: list[Digest]) -> tuple[list[Match], int]:
+    """The series that pair up, and how many of the ranks' collectives do not."""
+    seen: dict[Series, dict[int, Calls]] = defaultdict(dict)
+    for member, one in enumerate(ranks):
+        for series, calls in one.collectives.items():
+            seen[series][member] = calls
+    matches, unmatched = [], sum(one.unlaunched for one in ranks)
+    for series, by_member in seen.items():
+        counts = [len(calls.start) for calls in by_member.values()]
+        if len(counts) < 2 or len(set(counts)) > 1 or series[1] in _POINT_TO_POINT:
+            unmatched += sum(counts)
+            continue
+        start, end, size = (
+            np.array([getattr(calls, column) for calls in by_member.values()])
+            for column in ("start", "end", "bytes")
+        )
+        matches.append(Match(series, list(by_member), start, end, size.max(axis=0)))
+    return matches, unmatched
+
+
+def collectives(ranks: list[Digest], matches: list[Match]) -> list[Collective]:
+    rows = []
+    for found in matches:
+        group, name, step = found.series
+        wait = found.wait
+        columns = (found.end - found.start).min(axis=0), wait.mean(axis=0), wait.max(axis=0)
+        for size, last, transfer, mean, longest in zip(
+            found.bytes.tolist(), wait.argmin(axis=0).tolist(), *columns, strict=True
+        ):
+            rows.append(
+                Collective(
+                    name=name,
+                    group=group or None,
+                    step=ranks[0].step_numbers[step] if step >= 0 else None,
+                    calls=1,
+                    bytes=size if size >= 0 else None,
+                    transfer_us=microseconds(transfer),
+                    wait_us=microseconds(mean),
+                    longest_wait_us=microseconds(longest),
+                    bytes_per_s=size / int(transfer) * 1e9 if size >= 0 and transfer else None,
+                    last_rank=ranks[found.members[last]].rank if longest else None,
+                )
+            )
+    return rows
+
+
+def totals_by_name(rows: list[Collective]) -> list[Collective]:
+    by_name: dict[str, list[Collective]] = defaultdict(list)
+    for row in rows:
+        by_name[row.name].append(row)
+    totals = []
+    for name, calls in by_name.items():
+        sizes = [call.bytes for call in calls if call.bytes is not None]
+        size = sum(sizes) if len(sizes) == len(calls) else None
+        transfer = round(sum(call.transfer_us for call in calls), 3)
+        wait = round(sum(call.wait_us for call in calls), 3)
+        longest = max(call.longest_wait_us for call in calls)
+        rate = size / transfer * 1e6 if size and transfer else None
+        totals.append(
+            Collective(name, None, None, len(calls), size, transfer, wait, longest, rate, None)
+        )
+    return sorted(totals, key=lambda total: -total.transfer_us - total.wait_us)
+
+
+def waiting(ranks: list[Digest], matches: list[Match]) -> Array:
+    """Each rank's wait in each step, and in a last column outside steps. Collectives that wait at
+    the same time count once."""
+    by_step: dict[tuple[int, int], list[tuple[Array, Array]]] = defaultdict(list)
+    for found in matches:
+        for member, start, wait in zip(found.members, found.start, found.wait, strict=True):
+            by_step[member, found.series[2]].append((start, start + wait))
+    table = np.zeros((len(ranks), len(ranks[0].step_numbers) + 1), np.int64)
+    for place, intervals in by_step.items():
+        table[place] = arrays.length(
+            arrays.union(*map(np.concatenate, zip(*intervals, strict=True)))
+        )
+    return table
+
+
+def clock_offsets(ranks: list[Digest], matches: list[Match]) -> list[int | None]:
+    """The nanoseconds to add to each rank's epoch times to put them on the first rank's clock."""
+    ends: dict[tuple[int, ...], list[Array]] = defaultdict(list)
+    for found in matches:
+        if not _ONE_SIDED.fullmatch(found.series[1]):
+            ends[tuple(found.members)].append(found.end)
+    offsets = {0: 0}
+    # Each group of ranks is aligned on a member that already is.
+    while members := next((m for m in ends if any(member in offsets for member in m)), None):
+        end = np.hstack(ends.pop(members))
+        row, anchor = next((row, m) for row, m in enumerate(members) if m in offsets)
+        for member, own in zip(members, end, strict=True):
+            apart = (
+                ranks[anchor].origin_ns - ranks[member].origin_ns + round(median(end[row] - own))
+            )
+            offsets.setdefault(member, offsets[anchor] + apart)
+    return [offsets.get(member) for member in range(len(ranks))]

@@ -1,0 +1,44 @@
+"""The profiler's steps, as intervals of host time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.trace.arrays import Array, at
+from tracekit.trace.kinds import STEP_PREFIX, Kind
+from tracekit.trace.table import Trace
+
+_STUB_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Steps:
+    """`whole` leaves out a last step that the end of the recording cut to a stub."""
+
+    numbers: list[str]
+    start: Array
+    end: Array
+    whole: int
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def at_time(self, time: Array) -> Array:
+        """The step that holds each time, or -1."""
+        step = np.searchsorted(self.start, time, "right") - 1
+        return np.where(time < at(self.end, step, 0), step, -1)
+
+
+def find_steps(trace: Trace) -> Steps:
+    host = trace.host
+    rows = np.flatnonzero(host.kind == Kind.STEP)
+    rows = rows[np.argsort(host.start[rows], kind="stable")]
+    start, end = host.start[rows], host.end[rows]
+    numbers = [trace.names[name].removeprefix(STEP_PREFIX) for name in host.name[rows].tolist()]
+    stub = False
+    if len(rows) > 1 and end[-1] - start[-1] < _STUB_SHARE * (end - start)[:-1].min():
+        # A short step with as many events as the others is just a quick one.
+        work = host.start[host.kind >= Kind.OPERATOR]
+        in_last = int(((work >= start[-1]) & (work < end[-1])).sum())
+        stub = in_last <= _STUB_SHARE * (len(work) - in_last) / (len(rows) - 1)
+    return Steps(numbers, start, end, len(rows) - stub)

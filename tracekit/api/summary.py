@@ -1,0 +1,184 @@
+"""The summary of one trace: what `summarize --format json` lists under `traces`."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+from msgspec import Struct
+
+from tracekit.analysis.attribution import Attribution, microseconds
+from tracekit.analysis.device import Device, Step, device_time
+from tracekit.analysis.efficiency import Counted, Efficiency, count_work, efficiency
+from tracekit.analysis.findings import Evidence, Finding, findings
+from tracekit.analysis.hardware import Peaks
+from tracekit.analysis.idle import find_gaps
+from tracekit.analysis.kernels import Kernel, kernels
+from tracekit.analysis.memory import Memory, memory_use
+from tracekit.analysis.module_tree import ModuleTree, find_modules
+from tracekit.analysis.modules import Module, fold, modules
+from tracekit.analysis.operators import Operator, operators
+from tracekit.analysis.phases import Phase, Ratio, backward_forward, phases
+from tracekit.analysis.timing import StepTiming, step_timing
+from tracekit.store.case import Environment, ModelCost
+from tracekit.store.discover import Source
+from tracekit.trace.table import Trace
+from tracekit.wording import counted, duration, size
+
+
+@dataclass(frozen=True)
+class Options:
+    """`details` adds what needs shapes and kernel arguments, such as efficiency.
+
+    `sort` is a field of `Operator`, and `match` a regular expression for operators' names.
+    """
+
+    details: bool = True
+    by_shape: bool = False
+    sort: str | None = None
+    match: str | None = None
+    peaks: Peaks = Peaks()  # noqa: RUF009
+
+
+class TraceSummary(Struct, kw_only=True):
+    """Times are microseconds, summed over the recorded steps. What was not recorded is None."""
+
+    path: str
+    label: str
+    run: str | None
+    script: str | None
+    scenario: str | None
+    params: dict[str, Any]
+    rank: int | None
+    world_size: int | None
+    environment: Environment | None
+    steps: int | None
+    whole_steps: int | None
+    recorded_us: float
+    timing: StepTiming | None
+    backward_forward: Ratio
+    phases: dict[str, Phase]
+    device: Device
+    per_step: list[Step]
+    memory: dict[str, Memory]
+    model: ModelCost | None
+    findings: list[Finding]
+    warnings: list[str]
+    operators: list[Operator]
+    operators_by_shape: list[Operator] | None
+    kernels: list[Kernel]
+    modules: list[Module]
+    folded_modules: list[Module]
+    efficiency: list[Efficiency] | None
+    efficiency_uncounted: dict[str, int] | None
+
+    @property
+    def main_memory(self) -> Memory | None:
+        """That of the fullest accelerator, or else of the CPU."""
+        used = [memory for device, memory in self.memory.items() if device != "cpu"]
+        used = used or list(self.memory.values())
+        return max(used, key=lambda memory: memory.peak_allocated_bytes or 0, default=None)
+
+
+class Analysed:
+    """A trace with the intermediate results that its summary and its viewers share."""
+
+    def __init__(self, source: Source, trace: Trace) -> None:
+        self.source = source
+        self.trace = trace
+        self.events = Attribution(trace)
+
+    @cached_property
+    def tree(self) -> ModuleTree | None:
+        return find_modules(self.events)
+
+    def summary(self, options: Options) -> TraceSummary:
+        trace, events, case = self.trace, self.events, self.source.case
+        timing = step_timing(case.timings) if case else None
+        wall = {name: spread.mean for name, spread in timing.phase_us.items()} if timing else {}
+        by_phase, gaps = phases(events), find_gaps(events)
+        device, per_step = device_time(events, gaps)
+        memory = memory_use(events, self.tree, case)
+        work = count_work(trace) if options.details else None
+        by_module = self._modules(work)
+        return TraceSummary(
+            path=self.source.path,
+            label=label(self.source),
+            run=self.source.run,
+            script=case.script if case else None,
+            scenario=case.scenario if case else None,
+            params=case.params if case else {},
+            rank=trace.rank,
+            world_size=trace.world_size,
+            environment=case.environment if case else None,
+            steps=len(events.steps) or None,
+            whole_steps=events.steps.whole or None,
+            recorded_us=microseconds(events.extent[1] - events.extent[0]),
+            timing=timing,
+            backward_forward=backward_forward(by_phase, wall),
+            phases=by_phase,
+            device=device,
+            per_step=per_step,
+            memory=memory,
+            model=case.model if case else None,
+            findings=findings(Evidence(events, gaps, device, memory, timing)),
+            warnings=self._warnings(per_step, memory),
+            operators=_selected(operators(trace), options),
+            operators_by_shape=(
+                _selected(operators(trace, by_shape=True), options) if options.by_shape else None
+            ),
+            kernels=kernels(events),
+            modules=by_module,
+            folded_modules=fold(by_module),
+            efficiency=work and efficiency(trace, work, "".join(device.names[:1]), options.peaks),
+            efficiency_uncounted=work and work.uncounted(trace),
+        )
+
+    def _modules(self, work: Counted | None) -> list[Module]:
+        if self.tree is None:
+            return []
+        case = self.source.case
+        costs = case.model.modules if case and case.model else {}
+        flops = work.flops(len(self.trace.host)) if work else None
+        return modules(self.events, self.tree, costs, flops)
+
+    def _warnings(self, per_step: list[Step], memory: dict[str, Memory]) -> list[str]:
+        case = self.source.case
+        warnings = list(dict.fromkeys([*self.trace.warnings, *(case.warnings if case else ())]))
+        if per_step and (last := per_step[-1]).stub:
+            warnings.append(
+                f"The last step ({last.number}) is a stub of {duration(last.host_us)}, cut off "
+                "when the recording stopped. Per-step figures leave it out."
+            )
+        for device, used in memory.items():
+            if used.out_of_memory:
+                first = used.out_of_memory[0]
+                warnings.append(
+                    f"{device} ran out of memory {counted(used.out_of_memory_events, 'time')}, "
+                    f"first asking for {size(first.requested_bytes)}"
+                    + (f" in {first.operator}." if first.operator else ".")
+                )
+            if used.baseline_bytes is None and used.growth_bytes is not None:
+                warnings.append(
+                    f"The memory events of {device} have no totals, so its peak leaves out what "
+                    "was held before the recording."
+                )
+        return warnings
+
+
+def label(source: Source) -> str:
+    """A case's scenario and axis values, or a bare trace's file name."""
+    if case := source.case:
+        return " ".join([case.scenario, *(f"{a}={case.params.get(a)}" for a in case.axes)])
+    return posixpath.basename(source.path)
+
+
+def _selected(rows: list[Operator], options: Options) -> list[Operator]:
+    if options.match:
+        pattern = re.compile(options.match, re.IGNORECASE)
+        rows = [row for row in rows if pattern.search(row.name)]
+    if options.sort and rows and getattr(rows[0], options.sort) is not None:
+        rows.sort(key=attrgetter(options.sort), reverse=options.sort != "name")
+    return rows

@@ -1,0 +1,104 @@
+"""A summary's figures as flat tables, for CSV and for pandas."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from tracekit.api import Summary, TraceSummary
+
+Row = dict[str, Any]
+
+
+def _flat(value: Any, prefix: str = "", without: tuple[str, ...] = ()) -> Row:
+    """Nested values get dotted names. Lists are left out: they are tables of their own."""
+    row: Row = {}
+    for key, inner in (msgspec.to_builtins(value) or {}).items():
+        if isinstance(inner, dict) and key not in without:
+            row |= _flat(inner, f"{prefix}{key}.", without)
+        elif not isinstance(inner, list) and key not in without:
+            row[prefix + key] = inner
+    return row
+
+
+def _listed(values: Iterable[Any] | None, *without: str) -> Iterator[Row]:
+    return (_flat(value, without=without) for value in values or ())
+
+
+def _keyed(name: str, values: dict[str, Any]) -> Iterator[Row]:
+    return ({name: key} | _flat(value) for key, value in values.items())
+
+
+def _overview(trace: TraceSummary) -> Iterator[Row]:
+    memory = trace.main_memory
+    yield {
+        "scenario": trace.scenario,
+        **{f"params.{name}": value for name, value in trace.params.items()},
+        "rank": trace.rank,
+        "steps": trace.steps,
+        "recorded_us": trace.recorded_us,
+        **_flat(trace.timing),
+        **_flat(trace.backward_forward, "backward_forward."),
+        "peak_allocated_bytes": memory and memory.peak_allocated_bytes,
+        **_flat(trace.device, "device.", ("by_device", "class_us")),
+        **_flat(trace.model, without=("modules", "uncounted_operators")),
+    }
+
+
+def _samples(trace: TraceSummary) -> Iterator[Row]:
+    for process, timing in enumerate(trace.timing.processes if trace.timing else ()):
+        for phase, samples in ({"step": timing.step_us} | timing.phase_us).items():
+            for sample, time in enumerate(samples):
+                yield {"process": process, "phase": phase, "sample": sample, "time_us": time}
+
+
+def _of_memory(field: str) -> Callable[[TraceSummary], Iterator[Row]]:
+    return lambda trace: (
+        {"device": device} | row
+        for device, memory in trace.memory.items()
+        for row in _listed(getattr(memory, field))
+    )
+
+
+_OF_TRACES: dict[str, Callable[[TraceSummary], Iterable[Row]]] = {
+    "operators": lambda trace: msgspec.to_builtins(trace.operators),
+    "operators_by_shape": lambda trace: msgspec.to_builtins(trace.operators_by_shape or []),
+    "traces": _overview,
+    "samples": _samples,
+    "phases": lambda trace: _keyed("phase", trace.phases),
+    "steps": lambda trace: _listed(trace.per_step),
+    "modules": lambda trace: _listed(trace.modules),
+    "folded_modules": lambda trace: _listed(trace.folded_modules),
+    "kernels": lambda trace: _listed(trace.kernels, "operators"),
+    "idle": lambda trace: _listed(trace.device.host_while_idle),
+    "memory": lambda trace: _keyed("device", trace.memory),
+    "blocks": _of_memory("largest_blocks"),
+    "out_of_memory": _of_memory("out_of_memory"),
+    "efficiency": lambda trace: _listed(trace.efficiency),
+    "cost": lambda trace: _keyed("path", trace.model.modules if trace.model else {}),
+    "findings": lambda trace: _listed(trace.findings),
+    "warnings": lambda trace: ({"warning": warning} for warning in trace.warnings),
+}
+_OF_JOBS = {"ranks": "per_rank", "collectives": "collectives"}
+TABLES = (*_OF_TRACES, "speedups", *_OF_JOBS)
+
+
+def table(summary: Summary, name: str) -> list[Row]:
+    """One of `TABLES`. Rows start with the trace, or the number of the job, they belong to."""
+    if name in _OF_JOBS:
+        return [
+            {"job": number} | row
+            for number, job in enumerate(summary.jobs)
+            for row in _listed(getattr(job, _OF_JOBS[name]))
+        ]
+    if name == "speedups":
+        return [
+            {"trace": case.path, "scenario": scenario.scenario} | _flat(case, without=("path",))
+            for scenario in summary.scenarios
+            for case in scenario.cases
+        ]
+    return [
+        {"trace": trace.path, "label": trace.label} | row
+        for trace in summary.traces
+        for row in _OF_TRACES[name](trace)
+    ]

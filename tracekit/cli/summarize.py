@@ -1,0 +1,131 @@
+"""`tracekit summarize`."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tracekit.cli import output as out
+from tracekit.errors import UsageError
+
+if TYPE_CHECKING:
+    from tracekit.api import Summary
+    from tracekit.report.trace_sections import View
+
+_SECTIONS = ("operators", "modules", "memory", "device", "kernels", "efficiency", "ranks")
+_SORTS = ("self-device", "total-device", "self-host", "total-host", "calls", "name")
+_POSITIVE = click.FloatRange(0, min_open=True)
+
+
+@click.command("summarize")
+@click.argument("paths", nargs=-1, required=True)
+@out.format_option
+@out.output_option
+@click.option(
+    "--show",
+    multiple=True,
+    type=click.Choice([*_SECTIONS, "all"]),
+    metavar="SECTION",
+    help=f"Give a section in full, for every trace: {', '.join(_SECTIONS)} or all. Repeatable.",
+)
+@click.option(
+    "--sort",
+    type=click.Choice(_SORTS),
+    metavar="COLUMN",
+    help=f"Order operators by {', '.join(_SORTS)}.  [default: self time]",
+)
+@click.option("--filter", "match", metavar="REGEX", help="Keep operators whose name matches.")
+@click.option("--by-shape", is_flag=True, help="Give operators a row for each input shape.")
+@click.option("--top", type=click.IntRange(0), metavar="N", help="Rows in a table; 0 for all.")
+@click.option("--unfold", is_flag=True, help="List repeated blocks of modules one by one.")
+@click.option(
+    "--table",
+    default="operators",
+    metavar="NAME",
+    help="What CSV holds: operators, traces, samples, modules, kernels, findings and more.",
+)
+@click.option("--all-runs", is_flag=True, help="Include each script's older runs.")
+@click.option("--peak-tflops", type=_POSITIVE, metavar="N", help="The device's peak TFLOP/s.")
+@click.option("--peak-gbps", type=_POSITIVE, metavar="N", help="Its memory bandwidth in GB/s.")
+@click.option("--scheduler", metavar="ADDRESS", help="Read the files on this Dask cluster.")
+def command(
+    paths: tuple[str, ...],
+    form: str | None,
+    output: Path | None,
+    show: tuple[str, ...],
+    sort: str | None,
+    match: str | None,
+    by_shape: bool,
+    top: int | None,
+    unfold: bool,
+    table: str,
+    all_runs: bool,
+    peak_tflops: float | None,
+    peak_gbps: float | None,
+    scheduler: str | None,
+) -> None:
+    """Report operators, phases, memory and what to fix.
+
+    PATHS are traces (.json or .json.gz), folders of them, or URLs such as s3://bucket/job.
+    """
+    # Nothing here multiplies matrices, and starting BLAS's threads is a third of numpy's import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from tracekit.analysis.hardware import Peaks
+    from tracekit.api import Options, summarize
+    from tracekit.report import text
+    from tracekit.report.trace_sections import View
+
+    form = out.chosen_format(form, output)
+    sections = frozenset((*_SECTIONS, "all") if "all" in show else show)
+    table = _checked_table(table, by_shape) if form == "csv" else table
+    options = Options(
+        details=form not in ("text", "markdown") or bool(sections - {"operators", "memory"}),
+        by_shape=by_shape or table == "operators_by_shape" or form == "html",
+        sort=sort and sort.replace("-", "_") + "_us" * ("-" in sort),
+        match=_checked_pattern(match),
+        peaks=Peaks(peak_tflops, peak_gbps),
+    )
+    with out.progress_bar("Reading") as progress:
+        summary = summarize(
+            paths, options, all_runs=all_runs, scheduler=scheduler, progress=progress
+        )
+    out.refuse_overwriting(output, [*paths, *(trace.path for trace in summary.traces)])
+    if summary.traces or form == "json":
+        out.emit(_render(summary, form, View(sections, top, unfold), table), output)
+    out.tell(text.problems(summary))
+    if not summary.traces and not any(skipped.error for skipped in summary.skipped):
+        notes = " ".join(summary.notes)
+        raise click.ClickException(f"No trace in {', '.join(paths)}. {notes}".strip())
+    raise SystemExit(int(summary.failed))
+
+
+def _checked_pattern(pattern: str | None) -> str | None:
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        raise UsageError(f"--filter is not a regular expression ({error}).") from error
+    return pattern
+
+
+def _checked_table(name: str, by_shape: bool) -> str:
+    from tracekit.api.tables import TABLES
+
+    if name not in TABLES:
+        raise UsageError(f"There is no table {name!r}. Choose from: {', '.join(TABLES)}.")
+    return "operators_by_shape" if by_shape and name == "operators" else name
+
+
+def _render(summary: "Summary", form: str, view: "View", table: str) -> str | bytes:
+    from tracekit.report import blocks, data, text
+
+    if form == "text":
+        return text.render(summary, view, out.width())
+    if form == "markdown":
+        return blocks.as_markdown(text.report(summary, view) + text.problems(summary))
+    if form == "json":
+        return data.as_json(summary)
+    from tracekit.api import tables
+
+    return data.as_csv(tables.table(summary, table))

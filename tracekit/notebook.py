@@ -1,0 +1,128 @@
+"""`tracekit.load`: a summary whose tables are pandas DataFrames."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tracekit.analysis.hardware import Peaks
+from tracekit.api import Options, cache, combine
+from tracekit.api.reduce import Reduced, reduce_all
+from tracekit.api.summary import Analysed
+from tracekit.api.tables import TABLES, table
+from tracekit.errors import FileError, TracekitError
+from tracekit.report import blocks, text
+from tracekit.store.discover import Found, Skipped, discover
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def load(
+    *paths: str | os.PathLike[str],
+    all_runs: bool = False,
+    peak_tflops: float | None = None,
+    peak_gbps: float | None = None,
+    scheduler: str | None = None,
+) -> "Loaded":
+    """Read traces, folders or URLs. Raises if none can be read; `skipped` lists the others."""
+    found = discover(map(os.fspath, paths), all_runs=all_runs)
+    options = Options(by_shape=True, peaks=Peaks(peak_tflops, peak_gbps))
+    if scheduler:
+        results = reduce_all(found.sources, options, for_job=True, scheduler=scheduler)
+    else:
+        results = cache.reduced(found.sources, options)
+    loaded = Loaded(found, results)
+    if not len(loaded):
+        for skipped in sorted(loaded._summary.skipped, key=lambda skipped: not skipped.error):
+            raise FileError(skipped.path, skipped.reason)
+        raise TracekitError(" ".join(["There is no trace to load.", *found.notes]))
+    return loaded
+
+
+class Loaded:
+    """One or more traces. Each name in `tables` is an attribute that gives a DataFrame.
+
+    Indexing and iterating give the single traces.
+    """
+
+    tables = (*TABLES, "events", "allocations", "skipped")
+
+    def __init__(self, found: Found, results: list[Reduced | Skipped]) -> None:
+        self._summary = combine(found, results)
+        pairs = zip(found.sources, results, strict=True)
+        self._read = [(source, result) for source, result in pairs if isinstance(result, Reduced)]
+
+    def __getattr__(self, name: str) -> "DataFrame":
+        if name not in TABLES:
+            raise AttributeError(f"No table {name!r}. There are: {', '.join(self.tables)}.")
+        return _frame(table(self._summary, name))
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self.tables})
+
+    def __len__(self) -> int:
+        return len(self._read)
+
+    def __getitem__(self, index: int) -> "Loaded":
+        source, result = self._read[index]
+        return Loaded(Found([source]), [result])
+
+    def __iter__(self) -> Iterator["Loaded"]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def skipped(self) -> "DataFrame":
+        return _frame(msgspec.to_builtins(self._summary.skipped))
+
+    @cached_property
+    def events(self) -> "DataFrame":
+        """Every span of every trace."""
+        from tracekit.api.frames import events_frame
+
+        return self._stacked(events_frame)
+
+    @cached_property
+    def allocations(self) -> "DataFrame":
+        """Every memory event of every trace."""
+        from tracekit.api.frames import allocations_frame
+
+        return self._stacked(allocations_frame)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `summarize --format json --by-shape` prints."""
+        plain: dict[str, Any] = msgspec.to_builtins(self._summary)
+        return plain
+
+    def _stacked(self, make: Callable[[Analysed], "DataFrame"]) -> "DataFrame":
+        import pandas as pd
+
+        frames, rows = [], 0
+        paths = pd.CategoricalDtype([source.path for source, _ in self._read])
+        for number, (source, _) in enumerate(self._read):
+            frame = make(cache.analysed(source))
+            frame.insert(
+                0, "trace", pd.Categorical.from_codes([number], dtype=paths).repeat(len(frame))
+            )
+            if "parent" in frame:
+                frame["parent"] += rows
+            rows += len(frame)
+            frames.append(frame)
+        return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+
+    def __repr__(self) -> str:
+        return blocks.as_text(text.problems(self._summary) + text.report(self._summary))
+
+    def _repr_html_(self) -> str:
+        return blocks.as_html(text.problems(self._summary) + text.report(self._summary))
+
+
+def _frame(rows: list[dict[str, Any]]) -> "DataFrame":
+    import pandas as pd
+
+    frame = pd.DataFrame(rows)
+    # A column that is unknown throughout would otherwise hold objects, and refuse arithmetic.
+    unknown = [name for name in frame if name.endswith("_us") and frame[name].isna().all()]
+    return frame.astype(dict.fromkeys(unknown, float))

@@ -1,0 +1,162 @@
+"""A report as headings, paragraphs and tables, laid out as text, Markdown or an HTML fragment.
+
+Blocks hold raw text. Each layout escapes it in its own way.
+"""
+
+import html
+import textwrap
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tracekit.report.escape import markdown, printable
+
+UNKNOWN = "-"
+_GAP = "  "
+_NARROWEST_NAME = 26
+_Row = TypeVar("_Row")
+
+
+@dataclass
+class Heading:
+    text: str
+
+
+@dataclass
+class Paragraph:
+    """In text it follows the block before it directly, unless it stands `apart`."""
+
+    text: str
+    item: bool = False
+    apart: bool = False
+
+
+@dataclass
+class Table:
+    """The first `labels` columns are text and name the row; the others are aligned right."""
+
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+
+
+Block = Heading | Paragraph | Table
+
+
+def table(
+    rows: Iterable[_Row], columns: dict[str, Callable[[_Row], str | None]], labels: int = 1
+) -> list[Block]:
+    """A table without the columns that are unknown in every row; nothing if there are no rows."""
+    rows = list(rows)
+    cells = {title: [cell(row) for row in rows] for title, cell in columns.items()}
+    kept = {title: column for title, column in cells.items() if any(c is not None for c in column)}
+    labels = sum(title in kept for title in list(columns)[:labels])
+    body = [[UNKNOWN if c is None else c for c in row] for row in zip(*kept.values(), strict=True)]
+    return [Table(list(kept), body, labels)] if body else []
+
+
+def as_text(blocks: Sequence[Block], width: int = 80) -> str:
+    lines: list[str] = []
+    for previous, block in zip([None, *blocks], blocks, strict=False):
+        follows = isinstance(block, Paragraph) and not block.apart
+        if previous and not isinstance(previous, Heading) and not follows:
+            lines.append("")
+        if isinstance(block, Table):
+            lines += _table_lines(block, width)
+        elif isinstance(block, Heading):
+            title = _wrapped(block.text, width)
+            lines += [*title, "=" * max(map(_width, title), default=0)]
+        else:
+            lines += _wrapped(block.text, width, "- " if block.item else "")
+    return "\n".join(lines)
+
+
+def _wrapped(text: str, width: int, bullet: str = "") -> list[str]:
+    # A no-break space keeps a number on one line with its unit.
+    text = printable(text)
+    for unit in ("µs", "ms", "KiB", "MiB", "GiB"):
+        text = text.replace(f" {unit}", f"\xa0{unit}")
+    indents: dict[str, Any] = {"initial_indent": bullet, "subsequent_indent": " " * len(bullet)}
+    lines = textwrap.wrap(text, width, break_on_hyphens=False, **indents)
+    return [line.replace("\xa0", " ") for line in lines]
+
+
+def _table_lines(block: Table, width: int) -> list[str]:
+    """Names are shortened to fit. Columns that still do not fit go in a further table."""
+    columns = [list(map(printable, c)) for c in zip(block.header, *block.rows, strict=True)]
+    widths = [max(map(_width, column)) for column in columns]
+    labels = list(range(block.labels))
+    least = min(
+        sum(widths[i] + len(_GAP) for i in labels), _NARROWEST_NAME * len(labels), width // 2
+    )
+    groups: list[list[int]] = [[]]
+    for index in range(block.labels, len(columns)):
+        needed = least + sum(widths[i] + len(_GAP) for i in groups[-1]) + widths[index]
+        if groups[-1] and needed > width:
+            groups.append([])
+        groups[-1].append(index)
+    lines = []
+    for group in groups:
+        shown = {index: widths[index] for index in labels + group}
+        for _ in range(sum(shown.values()) + len(_GAP) * (len(shown) - 1) - width):
+            shown[max(labels or group, key=shown.__getitem__)] -= 1
+        lines.append("")
+        for row in range(len(block.rows) + 1):
+            cells = (_fitted(columns[i][row], room, i in labels) for i, room in shown.items())
+            lines.append(_GAP.join(cells).rstrip())
+    return lines[1:]
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
+
+
+def _fitted(text: str, room: int, left: bool) -> str:
+    """Both ends of a name tell, so the middle is what goes."""
+    whole, keep = text, room - 1
+    while _width(text) > room and keep >= 0:
+        text = whole[: keep // 2] + "…" + whole[len(whole) - (keep + 1) // 2 :]
+        keep -= 1
+    padding = " " * (room - _width(text))
+    return text + padding if left else padding + text
+
+
+def as_markdown(blocks: Sequence[Block]) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            rule = [":--" if i < block.labels else "--:" for i in range(len(block.header))]
+            header, *body = ([_markdown_cell(c) for c in r] for r in [block.header, *block.rows])
+            parts.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body]))
+        elif isinstance(block, Heading):
+            parts.append(f"### {markdown(block.text)}")
+        else:
+            parts.append(("- " if block.item else "") + markdown(block.text))
+    return "\n\n".join(parts)
+
+
+def _markdown_cell(text: str) -> str:
+    content = text.lstrip(" ")
+    return "&nbsp;" * (len(text) - len(content)) + markdown(content)
+
+
+def as_html(blocks: Sequence[Block]) -> str:
+    def element(tag: str, text: str, style: str = "") -> str:
+        return f'<{tag} style="{style}">{html.escape(printable(text))}</{tag}>'
+
+    def row(tag: str, cells: list[str], labels: int) -> str:
+        styles = ["text-align:left;white-space:pre"] * labels + ["text-align:right"] * len(cells)
+        return f"<tr>{''.join(map(element, [tag] * len(cells), cells, styles))}</tr>"
+
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            body = "".join(row("td", cells, block.labels) for cells in block.rows)
+            parts.append(f"<table>{row('th', block.header, block.labels)}{body}</table>")
+        else:
+            parts.append(element("h4" if isinstance(block, Heading) else "p", block.text))
+    # Without these classes, Jupyter would typeset what stands between dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

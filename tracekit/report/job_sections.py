@@ -1,0 +1,79 @@
+"""A job across its ranks, on one screen however many there are."""
+
+from typing import TYPE_CHECKING
+
+from tracekit.report import units
+from tracekit.report.blocks import Block, Heading, Paragraph, table
+from tracekit.report.trace_sections import View, more
+from tracekit.report.units import count, metric, percent, size, time
+from tracekit.wording import counted
+
+if TYPE_CHECKING:
+    from tracekit.analysis.ranks.job import Job
+
+
+def job_report(job: "Job", view: View) -> list[Block]:
+    steps = f", steps {job.steps[0]} to {job.steps[-1]}" if job.steps else ""
+    total = f" of {job.world_size}" if job.world_size else ""
+    blocks: list[Block] = [Heading(f"Job: {counted(len(job.ranks), 'rank')}{total}{steps}")]
+    blocks.append(Paragraph(f"First trace: {job.per_rank[0].path}"))
+    if job.missing_ranks:
+        blocks.append(Paragraph(f"Missing ranks: {units.ranges(job.missing_ranks)}."))
+    blocks.append(Paragraph(_verdict(job)))
+    blocks += table(
+        job.across_ranks_us.items(),
+        {
+            f"{'per step' if job.steps else 'total'} ({job.clock} phases)": lambda row: row[0],
+            "least": lambda row: time(row[1].min),
+            "median": lambda row: time(row[1].median),
+            "most": lambda row: time(row[1].max),
+            "on rank": lambda row: str(row[1].max_rank),
+        },
+    )
+    shown = view.first(job.collective_totals, "ranks", 4)
+    blocks += table(
+        shown,
+        {
+            "collective": lambda row: row.name,
+            "calls": lambda row: count(row.calls),
+            "size": lambda row: size(row.bytes),
+            "transfer": lambda row: time(row.transfer_us),
+            "bandwidth": lambda row: metric(row.bytes_per_s, "B/s"),
+            "mean wait": lambda row: time(row.wait_us),
+        },
+    )
+    blocks += more(shown, job.collective_totals, "ranks")
+    if job.unmatched_collectives:
+        unmatched = counted(job.unmatched_collectives, "collective")
+        blocks.append(Paragraph(f"{unmatched} could not be matched across ranks."))
+    if "ranks" in view.show:
+        blocks += table(
+            view.first(job.per_rank, "ranks", 0),
+            {
+                "rank": lambda row: str(row.rank),
+                "step": lambda row: time(row.step_us),
+                "waiting": lambda row: time(row.wait_us),
+                **{
+                    name: lambda row, name=name: time(row.phase_us[name])  # type: ignore[misc]
+                    for name in job.per_rank[0].phase_us
+                },
+            },
+        )
+    return blocks
+
+
+def _verdict(job: "Job") -> str:
+    if not job.collectives:
+        return "Straggler: unknown, since no collective could be matched across ranks."
+    if not (late := job.lateness):
+        return "No straggler: no rank keeps the others waiting."
+    each = " a step" if job.steps else ""
+    text = (
+        f"Straggler: rank {job.straggler}. The others wait {time(late.late_us)}{each} for it "
+        f"({percent(late.share_of_step)})."
+    )
+    if late.phase:
+        text += f" It loses {time(late.phase_excess_us)} of {late.clock} time in {late.phase}"
+        operators = [f"{name} +{time(lost)}" for name, lost in late.operator_excess_us.items()]
+        text += f": {', '.join(operators[:3])}." if operators else "."
+    return text

@@ -1,0 +1,112 @@
+"""A summary as a report to read: which sections, for how many traces, in which order."""
+
+import posixpath
+from collections import defaultdict
+
+from tracekit.api import Summary, TraceSummary
+from tracekit.report import trace_sections, units
+from tracekit.report.blocks import Block, Heading, Paragraph, as_text, table
+from tracekit.report.job_sections import job_report
+from tracekit.report.scenario_sections import legend, scenario_table
+from tracekit.report.trace_sections import View, more
+from tracekit.wording import counted
+
+_MOST_IN_FULL = 3
+_MOST_LISTED = 20
+_MOST_PROBLEMS = 12
+
+
+def render(summary: Summary, view: View = View(), width: int = 80) -> str:  # noqa: B008
+    return as_text(report(summary, view), width)
+
+
+def report(summary: Summary, view: View = View()) -> list[Block]:  # noqa: B008
+    traces = {trace.path: trace for trace in summary.traces}
+    in_jobs = {rank.path for job in summary.jobs if len(job.ranks) > 1 for rank in job.per_rank}
+    loose = [t for t in summary.traces if t.scenario is None and t.path not in in_jobs]
+    detailed = loose if len(loose) <= _MOST_IN_FULL else []
+    if len(traces) == 1 or view.show - {"ranks"}:
+        detailed = summary.traces
+    in_full = {trace.path for trace in detailed}
+    blocks: list[Block] = []
+    for scenario in summary.scenarios if len(traces) > 1 else ():
+        cases = [traces[case.path] for case in scenario.cases]
+        blocks += scenario_table(scenario, traces)
+        if len({s.run for s in summary.scenarios if s.script == scenario.script}) > 1:
+            blocks.append(Paragraph(f"Run: {scenario.run}"))
+        if not detailed:
+            blocks += _slowest_operators(cases, view)
+    if blocks:
+        blocks += legend([trace for trace in summary.traces if trace.scenario])
+    for job in summary.jobs:
+        if len(job.ranks) > 1:
+            blocks += job_report(job, view)
+    if len(loose) > _MOST_IN_FULL:
+        blocks += _side_by_side(loose, view)
+    for trace in detailed:
+        blocks.append(Heading(trace.label if trace.scenario else trace.path))
+        blocks += [block for section in trace_sections.SECTIONS for block in section(trace, view)]
+    blocks += _shared_findings([t for t in summary.traces if t.path not in in_full])
+    return blocks + [Paragraph(note, apart=not index) for index, note in enumerate(summary.notes)]
+
+
+def _slowest_operators(cases: list[TraceSummary], view: View) -> list[Block]:
+    slowest = max(cases, key=lambda case: case.timing.step_us.median if case.timing else 0)
+    title = f"Slowest case, over {counted(slowest.steps or 1, 'traced step')}: {slowest.label}"
+    return [Paragraph(title, apart=True), *trace_sections.operators(slowest, view, brief=4)]
+
+
+def _side_by_side(traces: list[TraceSummary], view: View) -> list[Block]:
+    shared = posixpath.dirname(posixpath.commonprefix([trace.path for trace in traces]))
+    shown = view.first(traces, "all", _MOST_LISTED)
+    rows = table(
+        shown,
+        {
+            "trace": lambda t: t.path.removeprefix(shared).lstrip("/"),
+            "steps": lambda t: units.count(t.steps),
+            "recorded": lambda t: units.time(t.recorded_us),
+            "dev busy": lambda t: units.time(t.device.busy_us),
+            "bwd/fwd": lambda t: (
+                f"{r.leading:.2f} {r.basis}" if (r := t.backward_forward).leading else None
+            ),
+            "peak": lambda t: t.main_memory and units.size(t.main_memory.peak_allocated_bytes),
+        },
+    )
+    hint = Paragraph("Name one trace for its report, or add --show operators.")
+    return [Heading(counted(len(traces), "trace")), *rows, *(more(shown, traces, "all") or [hint])]
+
+
+def _shared_findings(traces: list[TraceSummary]) -> list[Block]:
+    """Each finding once, with the trace that it costs most."""
+    by_id = defaultdict(list)
+    for trace in traces:
+        for finding in trace.findings:
+            by_id[finding.id].append((finding, trace))
+    worst = [(*max(found, key=lambda pair: pair[0].share), len(found)) for found in by_id.values()]
+    items: list[Block] = [
+        Paragraph(
+            f"{finding.id}, in {trace.label}{f' and {total - 1:,} more' * (total > 1)}: "
+            f"{finding.message} {finding.remedy}",
+            item=True,
+        )
+        for finding, trace, total in sorted(worst, key=lambda entry: -entry[0].share)[:5]
+    ]
+    return [Paragraph("What to fix, largest saving first:", apart=True), *items] if items else []
+
+
+def problems(summary: Summary) -> list[Block]:
+    """Unreadable files and warnings. The same warning on many traces is given once."""
+    lines = [f"Error: {s.path}: {s.reason}" for s in summary.skipped if s.error]
+    others: dict[str, list[str]] = defaultdict(list)
+    for trace in summary.traces:
+        for warning in trace.warnings:
+            others[f"Warning: {{}}: {warning}"].append(trace.path)
+    for skipped in summary.skipped:
+        if not skipped.error:
+            others[f"Skipped: {{}}: {skipped.reason}"].append(skipped.path)
+    for message, paths in list(others.items())[:_MOST_PROBLEMS]:
+        where = paths[0] + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+        lines.append(message.replace("{}", where, 1))
+    if len(others) > _MOST_PROBLEMS:
+        lines.append(f"… {len(others) - _MOST_PROBLEMS:,} more; --format json lists them all.")
+    return [Paragraph(line) for line in lines]

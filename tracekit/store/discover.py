@@ -1,0 +1,174 @@
+"""Finds the traces under paths: recorded cases, each script's newest run, and bare files."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import Struct
+
+from tracekit.errors import FileError, NotATraceError
+from tracekit.store.case import CASE_FILE, RUN_FILE, TRACE_FILE, Case, Run, read_stored
+from tracekit.store.files import Location, is_url, list_files, unreadable
+from tracekit.wording import commonest, counted
+
+_JSON = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
+_PLUGIN_COPY = re.compile(r"\.\d+\.pt\.trace\.json(\.gz)?$")
+_CASE_TRACES = (TRACE_FILE, TRACE_FILE.removesuffix(".gz"))
+
+
+class Source(Struct):
+    """A file to read. One that the user `named` must be a trace; others may be any JSON.
+
+    `read_from` stands in for a relative path where the working directory is another.
+    """
+
+    path: str
+    named: bool = False
+    case: Case | None = None
+    run: str | None = None
+    read_from: str | None = None
+
+
+class Skipped(Struct):
+    """`error` is false for a sound file that merely is no trace."""
+
+    path: str
+    reason: str
+    error: bool = True
+
+    @classmethod
+    def of(cls, error: FileError, *, named: bool = True) -> "Skipped":
+        return cls(error.path, error.reason, named or not isinstance(error, NotATraceError))
+
+
+@dataclass
+class Found:
+    sources: list[Source] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def discover(paths: Iterable[Location], *, all_runs: bool = False) -> Found:
+    found = Found()
+
+    def failed(error: OSError) -> None:
+        found.skipped.append(Skipped.of(unreadable(error.filename, error)))
+
+    for path in paths:
+        try:
+            if (files := list_files(path, failed)) is None:
+                found.sources.append(_named_file(path, found))
+            elif not _add_folder(files, found, all_runs):
+                reason = "holds no .json or .json.gz trace. Record one with `tracekit record`."
+                found.skipped.append(Skipped(str(path), reason))
+        except OSError as error:
+            found.skipped.append(Skipped.of(unreadable(path, error)))
+        except FileError as error:
+            found.skipped.append(Skipped.of(error))
+    distinct: dict[str, Source] = {}
+    for source in found.sources:
+        path = posixpath.dirname(source.path) if source.case else source.path
+        distinct.setdefault(path if is_url(path) else os.path.realpath(path), source)
+    found.sources = list(distinct.values())
+    return found
+
+
+def natural_order(text: str) -> list[int | str]:
+    """Sorts rank2 before rank10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
+
+
+def _is_cases_own(name: str) -> bool:
+    return name in _CASE_TRACES or bool(_PLUGIN_COPY.search(name))
+
+
+def _named_file(path: Location, found: Found) -> Source:
+    if is_url(path):
+        return Source(str(path), named=True)
+    file = Path(path)
+    stored = file.with_name(CASE_FILE)
+    case = _read_case(str(stored), found) if _is_cases_own(file.name) and stored.exists() else None
+    return Source(file.as_posix(), named=True, case=case)
+
+
+def _read_case(path: str, found: Found) -> Case | None:
+    try:
+        return read_stored(path, Case)
+    except FileError as error:
+        found.skipped.append(Skipped.of(error))
+        return None
+
+
+def _add_folder(files: list[str], found: Found, all_runs: bool) -> bool:
+    """Add the folder's traces, and say whether it holds any JSON."""
+    folders: dict[str, list[str]] = defaultdict(list)
+    for path in sorted(filter(_JSON.search, files), key=natural_order):
+        folders[posixpath.dirname(path)].append(posixpath.basename(path))
+    runs = {}
+    for folder, names in folders.items():
+        if RUN_FILE in names and (run := _read_run(posixpath.join(folder, RUN_FILE))):
+            runs[folder] = run
+            names.remove(RUN_FILE)
+    by_run: dict[str | None, Found] = defaultdict(Found)
+    for folder, names in folders.items():
+        above = posixpath.dirname(folder)
+        owner = next((f for f in (above, posixpath.dirname(above)) if f in runs), None)
+        _add_files(folder, names, owner, by_run[owner])
+    shown = list(runs) if all_runs else _newest(runs, by_run, found)
+    for owner in [*shown, None]:
+        part = by_run[owner]
+        found.sources += sorted(part.sources, key=lambda s: s.case.position if s.case else 1 << 62)
+        found.skipped += part.skipped
+        if owner is not None:
+            found.notes += _outcome_notes(owner, runs[owner])
+    return bool(folders)
+
+
+def _read_run(path: str) -> Run | None:
+    """Other tools write a `run.json` too, and cases can be read without theirs."""
+    try:
+        return read_stored(path, Run)
+    except FileError:
+        return None
+
+
+def _add_files(folder: str, names: list[str], run: str | None, found: Found) -> None:
+    own = sorted(filter(_is_cases_own, names), key=lambda name: name not in _CASE_TRACES)
+    stored = posixpath.join(folder, CASE_FILE)
+    if own and (CASE_FILE in names or (run is not None and own[0] in _CASE_TRACES)):
+        case = _read_case(stored, found)
+        found.sources.append(Source(posixpath.join(folder, own[0]), True, case, run))
+        names = [name for name in names if name not in (*own, CASE_FILE)]
+    elif CASE_FILE in names and run is not None:
+        reason = f"has no {TRACE_FILE} beside it. Restore that, or record again."
+        found.skipped.append(Skipped(stored, reason))
+        names.remove(CASE_FILE)
+    found.sources += [Source(posixpath.join(folder, name)) for name in names]
+
+
+def _newest(runs: dict[str, Run], by_run: dict[str | None, Found], found: Found) -> list[str]:
+    """Each script's newest run that holds a case, and any later ones that hold none."""
+    shown, scripts = [], set()
+    for folder in sorted(runs, key=lambda folder: runs[folder].started, reverse=True):
+        script = next((s.case.script for s in by_run[folder].sources if s.case), None)
+        above = posixpath.dirname(folder)
+        if (above, script) not in scripts:
+            shown.append(folder)
+            scripts |= {(above, script), (above, None)} if script else set()
+    if older := len(runs) - len(shown):
+        found.notes.append(f"Left out {counted(older, 'older run')}; --all-runs shows every run.")
+    return sorted(shown)
+
+
+def _outcome_notes(folder: str, run: Run) -> list[str]:
+    notes = []
+    wording = {"failed": "failed", "pending": "did not finish", "skipped": "skipped"}
+    for status, verb in wording.items():
+        if cases := [outcome for outcome in run.cases if outcome.status == status]:
+            which = commonest(c.reason or c.case if status == "skipped" else c.case for c in cases)
+            notes.append(f"{folder}: {len(cases)} of {len(run.cases)} cases {verb} ({which}).")
+    return notes
