@@ -1,0 +1,138 @@
+"""The comparison of one case: its verdict, and the explanation from its traces."""
+
+from dataclasses import dataclass
+
+from tracekit.compare import statistics
+from tracekit.compare.changes import differences, memory_changes, time_changes
+from tracekit.compare.model import Basis, CaseComparison, CaseSide
+from tracekit.compare.sides import Measured
+from tracekit.compare.statistics import Estimate
+from tracekit.wording import counted
+
+_WORTH_TELLING = 0.02
+_MOST_WORTH_TIMING = 200
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What every case of a comparison is held to."""
+
+    confidence: float
+    tolerance: float
+    interleaved: bool
+
+
+def compare_case(before: Measured, after: Measured, standard: Standard) -> CaseComparison:
+    found, basis = _step_times(before, after, standard)
+    verdict = statistics.verdict(found and found.interval, standard.tolerance)
+    scales = (1.0, 1.0)
+    if found and basis == "unprofiled":
+        scales = _host_scale(before, found.before_us), _host_scale(after, found.after_us)
+    old, new = before.costs, after.costs
+    labels = dict.fromkeys(side.identity.label for side in (before, after))
+    return CaseComparison(
+        label=" → ".join(labels),
+        scenario=after.identity.scenario,
+        params=after.identity.params,
+        rank=after.identity.rank,
+        ratio=found and found.ratio,
+        interval=found and found.interval,
+        verdict=verdict,
+        basis=basis,
+        remedy=_remedy(before, after, found, standard) if verdict == "inconclusive" else None,
+        before=_side(before, found and found.before_us),
+        after=_side(after, found and found.after_us),
+        differences=list(differences(before.machine, after.machine)),
+        notes=_notes(before, after, found, standard),
+        phases=time_changes(old.phases, new.phases, scales),
+        modules=time_changes(old.modules, new.modules, scales),
+        operators=time_changes(old.operators, new.operators, scales),
+        kernels=time_changes(old.kernels, new.kernels, scales),
+        memory=memory_changes(before.memory, after.memory),
+    )
+
+
+def _step_times(
+    before: Measured, after: Measured, standard: Standard
+) -> tuple[Estimate | None, Basis | None]:
+    if before.processes and after.processes:
+        samples = before.processes, after.processes
+        return statistics.estimate(
+            *samples, standard.confidence, standard.interleaved
+        ), "unprofiled"
+    if bool(before.steps) != bool(after.steps) or not (before.profiled_us and after.profiled_us):
+        return None, None
+    found = Estimate(before.profiled_us, after.profiled_us, None)
+    return found, "profiled steps" if before.steps else "whole trace"
+
+
+def _host_scale(side: Measured, step_us: float) -> float:
+    """From the traced step's host times to the unprofiled step's.
+
+    One process was traced, and it may have run several times slower than the rest. With a device,
+    host times do not add up to the step, so they stay as traced.
+    """
+    traced_us = sum(cost.us for cost in side.costs.operators.values())
+    is_plain = not side.costs.kernels and side.steps and traced_us
+    # Threads that work at once add up to more than the step that holds them.
+    return step_us / min(traced_us, side.profiled_us) if is_plain else 1.0
+
+
+def _side(side: Measured, step_us: float | None) -> CaseSide:
+    return CaseSide(
+        label=side.identity.label,
+        path=side.path,
+        step_us=step_us,
+        process_us=statistics.quickest(side.processes),
+        steps=side.steps,
+    )
+
+
+def _remedy(before: Measured, after: Measured, found: Estimate | None, standard: Standard) -> str:
+    fewest = min(len(before.processes), len(after.processes))
+    if not fewest:
+        return (
+            "A verdict needs unprofiled timings from several processes, and a trace alone has "
+            "none. Compare the scripts, or runs from `tracekit record --processes 6`."
+        )
+    if found is None or found.interval is None:
+        return (
+            "One process on a side cannot tell a change from noise. Time more processes on both, "
+            "with --processes 6."
+        )
+    if found.uneven and not standard.interleaved:
+        return "Compare the scripts, which interleaves their processes."
+    needed = statistics.processes_to_settle(found, fewest, standard.tolerance)
+    if needed > _MOST_WORTH_TIMING:
+        return "The processes differ too much for more of them to help. Use a quieter machine."
+    return f"About {needed} processes a side should settle it: use --processes {needed}."
+
+
+def _notes(
+    before: Measured, after: Measured, found: Estimate | None, standard: Standard
+) -> list[str]:
+    notes = []
+    if found and found.uneven:
+        notes.append(
+            "Only some steps changed, so the ratio is of mean times, and not of the quickest."
+            if standard.interleaved
+            else "Mean times changed otherwise than the quickest: either only some steps changed, "
+            "or one run had a busier machine. The interval covers both."
+        )
+    if before.identity.params != after.identity.params:
+        notes.append(f"The parameters differ: {before.identity.in_full}; {after.identity.in_full}.")
+    for name, side, other in (("Before", before, after), ("After", after, before)):
+        if not side.steps:
+            notes.append(f"{name}: the trace marks no steps, so all of it counts as one.")
+        elif side.costs.left_out > _WORTH_TELLING and not side.processes:
+            notes.append(
+                f"{name}: {side.costs.left_out:.0%} of the traced time lies outside its "
+                f"{counted(side.steps, 'whole step')}, and is left out."
+            )
+        for what in ("modules", "kernels"):
+            if getattr(other.costs, what) and not getattr(side.costs, what):
+                notes.append(f"{name}: the trace has no {what}, so they are not compared.")
+        if other.memory and not side.memory:
+            notes.append(f"{name}: the trace has no memory events, so memory is not compared.")
+        notes += [f"{name}: {warning}" for warning in side.warnings]
+    return notes

@@ -1,0 +1,97 @@
+"""What differs between two traces: time, memory and the machine."""
+
+from collections.abc import Iterator, Mapping
+
+from tracekit.analysis.memory import Memory
+from tracekit.compare.costs import Cost, Costs
+from tracekit.compare.model import Change, MemoryChange, MemoryPart
+from tracekit.store.case import Environment
+
+_ENVIRONMENT = {
+    "cpu": "CPU",
+    "gpu": "GPU",
+    "platform": "platform",
+    "torch": "torch version",
+    "cuda": "CUDA version",
+    "python": "Python version",
+    "threads": "thread count",
+}
+
+
+def time_changes(before: Costs, after: Costs, host_scales: tuple[float, float]) -> list[Change]:
+    """Largest first. A clock that one side lacks is unknown there, so it is left out."""
+    clocks = {clock for _, clock in before} & {clock for _, clock in after}
+    changes = []
+    for key in before | after:
+        name, clock = key
+        if clock not in clocks:
+            continue
+        scales = host_scales if clock == "host" else (1, 1)
+        absent = Cost(0, None if (before.get(key) or after[key]).calls is None else 0)
+        old, new = before.get(key, absent), after.get(key, absent)
+        old_us, new_us = round(old.us * scales[0], 3), round(new.us * scales[1], 3)
+        changes.append(
+            Change(
+                name=name,
+                clock=clock,
+                before_us=old_us,
+                after_us=new_us,
+                delta_us=round(new_us - old_us, 3),
+                before_calls=old.calls,
+                after_calls=new.calls,
+                status=(
+                    "appeared" if key not in before else "changed" if key in after else "vanished"
+                ),
+            )
+        )
+    return sorted(changes, key=lambda change: (-abs(change.delta_us), change.name))
+
+
+def memory_changes(before: Mapping[str, Memory], after: Mapping[str, Memory]) -> list[MemoryChange]:
+    """Accelerators are paired in order, since `cuda:0` on one run may be `cuda:3` on the next."""
+    accelerators = (sorted(set(side) - {"cpu"}) for side in (before, after))
+    pairs = [*zip(*accelerators, strict=False), ("cpu", "cpu")]
+    changes = []
+    for old, new, device in ((before.get(a), after.get(b), b) for a, b in pairs):
+        if old is None or new is None:
+            continue
+        whole = old.complete and new.complete
+        low, high = (m.peak_allocated_bytes if whole else m.growth_bytes for m in (old, new))
+        if low is not None and high is not None:
+            changes.append(
+                MemoryChange(
+                    device=device,
+                    measure="peak" if whole else "growth",
+                    before_bytes=low,
+                    after_bytes=high,
+                    delta_bytes=high - low,
+                    ratio=high / low if low else None,
+                    parts=_parts(old.at_peak, new.at_peak),
+                )
+            )
+    return changes
+
+
+def _parts(before: dict[str, int] | None, after: dict[str, int] | None) -> list[MemoryPart]:
+    if before is None or after is None:
+        return []
+    sizes = {name: (before.get(name, 0), after.get(name, 0)) for name in before | after}
+    parts = [MemoryPart(name, old, new, new - old) for name, (old, new) in sizes.items()]
+    return sorted(parts, key=lambda part: -abs(part.delta_bytes))
+
+
+def describe_machine(environment: Environment | None, gpus: list[str]) -> dict[str, str]:
+    """What is known of where a trace ran. A bare trace names its GPUs at most."""
+    if environment is None:
+        return {"GPU": ", ".join(dict.fromkeys(gpus))} if gpus else {}
+    facts = {
+        title: str(getattr(environment, name) or "none") for name, title in _ENVIRONMENT.items()
+    }
+    variables = " ".join(f"{name}={value}" for name, value in environment.variables.items())
+    return facts | {"environment": variables or "none"}
+
+
+def differences(before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[str]:
+    for fact, old in before.items():
+        if after.get(fact, old) != old:
+            yield f"The {fact} differs: {old} before, {after[fact]} after."

@@ -1,0 +1,135 @@
+"""What a typical step of one trace spends on each phase, module, operator and kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tracekit.analysis.attribution import BACKWARD, NO_PHASE
+from tracekit.analysis.kernels import NO_OPERATOR
+from tracekit.analysis.modules import OUTSIDE
+from tracekit.api.summary import Analysed
+from tracekit.compare.model import Clock
+from tracekit.trace.arrays import Array, at, sum_by
+from tracekit.trace.kinds import Kind
+
+BETWEEN = "(between operators)"
+
+
+class Cost(NamedTuple):
+    us: float
+    calls: float | None
+
+
+Costs = dict[tuple[str, Clock], Cost]
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """`left_out` is the share of the host's or the device's time that lies in no whole step."""
+
+    phases: Costs
+    modules: Costs
+    operators: Costs
+    kernels: Costs
+    left_out: float
+
+
+class _Steps:
+    """Puts times in whole steps. A trace that marks none is one step."""
+
+    def __init__(self, analysed: Analysed) -> None:
+        self._steps = analysed.events.steps
+        self.count = self._steps.whole or 1
+
+    def of(self, time: Array) -> Array:
+        if not self._steps.whole:
+            return np.zeros(len(time), np.int64)
+        step = self._steps.at_time(time)
+        return np.where(step < self.count, step, -1)
+
+
+@dataclass(frozen=True)
+class _Work:
+    """Events on one clock, each with its step, or -1, and its own time."""
+
+    clock: Clock
+    steps: int
+    step: Array
+    time: Array
+
+    def by(self, names: Sequence[str], group: Array, is_call: Array | None = None) -> Costs:
+        """Each group's typical step. Group -1 is left out.
+
+        Where every step has as many events, that is the median, so that one stall of the machine
+        is not blamed on whatever was running. Work done only in some steps is averaged.
+        """
+        rows = np.flatnonzero((self.step >= 0) & (group >= 0))
+        present, place = np.unique(group[rows], return_inverse=True)
+        cell, shape = place * self.steps + self.step[rows], (len(present), self.steps)
+        events = np.bincount(cell, minlength=shape[0] * shape[1]).reshape(shape)
+        time = sum_by(cell, self.time[rows], events.size).reshape(shape) / 1000
+        regular = (events == events[:, :1]).all(axis=1)
+        typical = np.where(regular, np.median(time, axis=1), time.mean(axis=1)).tolist()
+        calls: list[float | None] = [None] * len(present)
+        if is_call is not None:
+            calls = (np.bincount(place, is_call[rows], len(present)) / self.steps).tolist()
+        return {
+            (names[index], self.clock): Cost(us, count)
+            for index, us, count in zip(present.tolist(), typical, calls, strict=True)
+        }
+
+    @property
+    def left_out(self) -> float:
+        return float(self.time[self.step < 0].sum() / max(self.time.sum(), 1))
+
+
+def step_costs(analysed: Analysed) -> StepCosts:
+    trace, events, steps = analysed.trace, analysed.events, _Steps(analysed)
+    host, device = trace.host, trace.device
+    launched = np.where(device.launch >= 0, events.launch_time, device.start)
+    on_host = _Work("host", steps.count, steps.of(host.start), host.self_time)
+    on_device = _Work("device", steps.count, steps.of(launched), device.duration)
+
+    phase_names = [*events.phase_names, BETWEEN]
+    phase = np.where(events.phase == NO_PHASE, len(events.phase_names), events.phase)
+    phases = on_host.by(phase_names, np.where(events.under_other_threads_mark, -1, phase))
+    phases |= on_device.by(phase_names, events.device_phase)
+
+    names = [*trace.names, BETWEEN, NO_OPERATOR]
+    name = np.where(host.kind == Kind.STEP, len(trace.names), host.name)
+    # As in torch's table, an only child with its parent's name is no call of its own.
+    repeats = (name == at(name, host.parent, -1)) & (at(host.last, host.parent, -1) == host.last)
+    operators = on_host.by(names, name, ~(repeats & (host.parent == np.arange(len(host)) - 1)))
+    launching = on_device.by(names, at(name, device.operator, len(names) - 1))
+    for (operator, clock), cost in launching.items():
+        operators[operator, clock] = Cost(cost.us, operators.get((operator, "host"), cost).calls)
+
+    return StepCosts(
+        phases=phases,
+        modules=_modules(analysed, steps, on_host, on_device),
+        operators=operators,
+        kernels=on_device.by(trace.names, device.name, np.ones(len(device), bool)),
+        left_out=max(on_host.left_out, on_device.left_out),
+    )
+
+
+def _modules(analysed: Analysed, steps: _Steps, on_host: _Work, on_device: _Work) -> Costs:
+    """A module's own time, both ways, so that a change is not repeated in every module above."""
+    if (tree := analysed.tree) is None:
+        return {}
+    calls, names = tree.calls, [*tree.paths, OUTSIDE]
+    module = np.where(tree.of_host < 0, len(tree.paths), tree.of_host)
+    # A call's span holds its forward operators and the Python between them.
+    own = calls.duration - sum_by(calls.parent + 1, calls.duration, len(calls) + 1)[1:]
+    phase = analysed.events.inferred_phase
+    apart = np.where(tree.of_host < 0, phase != NO_PHASE, (phase == BACKWARD) & ~tree.recomputed)
+    both = _Work(
+        "host",
+        steps.count,
+        np.concatenate([steps.of(calls.start), on_host.step]),
+        np.concatenate([own, on_host.time]),
+    )
+    costs = both.by(names, np.concatenate([calls.name, np.where(apart, module, -1)]))
+    return costs | on_device.by(names, at(module, analysed.trace.device.launch, len(tree.paths)))

@@ -1,0 +1,111 @@
+"""What `compare --format json` prints. Times are microseconds a step; None means unknown."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tracekit.store.discover import Skipped
+
+Verdict = Literal["slower", "faster", "same", "inconclusive"]
+Clock = Literal["host", "device"]
+Basis = Literal["unprofiled", "profiled steps", "whole trace"]
+
+
+class Change(Struct, kw_only=True):
+    """One phase, module, operator or kernel on one clock. Times leave out its children's."""
+
+    name: str
+    clock: Clock
+    before_us: float
+    after_us: float
+    delta_us: float
+    before_calls: float | None
+    after_calls: float | None
+    status: Literal["changed", "appeared", "vanished"]
+
+
+class MemoryPart(Struct):
+    """What one role, such as `activations`, holds at the peak."""
+
+    name: str
+    before_bytes: int
+    after_bytes: int
+    delta_bytes: int
+
+
+class MemoryChange(Struct, kw_only=True):
+    """`measure` is `growth`, the peak over the baseline, where a side's true peak is unknown."""
+
+    device: str
+    measure: Literal["peak", "growth"]
+    before_bytes: int
+    after_bytes: int
+    delta_bytes: int
+    ratio: float | None
+    parts: list[MemoryPart]
+
+
+class CaseSide(Struct, kw_only=True):
+    """`process_us` has one step time for each process. `path` is None for a discarded trace."""
+
+    label: str
+    path: str | None
+    step_us: float | None
+    process_us: list[float]
+    steps: int | None
+
+
+class CaseComparison(Struct, kw_only=True):
+    """`ratio` is step time after ÷ before, and `basis` says which clock readings it is from.
+
+    `remedy` says what would settle an inconclusive verdict. Changes come largest first.
+    """
+
+    label: str
+    scenario: str | None
+    params: dict[str, Any]
+    rank: int | None
+    ratio: float | None
+    interval: tuple[float, float] | None
+    verdict: Verdict
+    basis: Basis | None
+    remedy: str | None
+    before: CaseSide
+    after: CaseSide
+    differences: list[str]
+    notes: list[str]
+    phases: list[Change]
+    modules: list[Change]
+    operators: list[Change]
+    kernels: list[Change]
+    memory: list[MemoryChange]
+
+
+class Gate(Struct, kw_only=True):
+    """The outcome of `--fail-above`. A regression fails it even if other cases are unjudged."""
+
+    percent: float
+    outcome: Literal["passed", "failed", "cannot judge"]
+    regressions: list[str]
+    unjudged: list[str]
+    notes: list[str]
+
+
+class Comparison(Struct, kw_only=True):
+    """`confidence` holds for all the intervals at once. It and `tolerance` are shares of 1.
+
+    `skipped` lists the files that could not be read, and the cases that failed to record.
+    """
+
+    schema: int = 1
+    before: str
+    after: str
+    confidence: float
+    tolerance: float
+    interleaved: bool
+    cases: list[CaseComparison]
+    only_before: list[str]
+    only_after: list[str]
+    skipped: list[Skipped]
+    notes: list[str]
+    gate: Gate | None = None

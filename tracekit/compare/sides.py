@@ -1,0 +1,120 @@
+"""One side of a comparison: its traces, each reduced to what comparing needs."""
+
+import math
+import posixpath
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tracekit.analysis.memory import Memory
+from tracekit.analysis.timing import median
+from tracekit.api import Options, cache
+from tracekit.compare.changes import describe_machine
+from tracekit.compare.costs import StepCosts, step_costs
+from tracekit.compare.matching import Identity
+from tracekit.errors import FileError
+from tracekit.store.case import RUN_FILE, Case, Run, read_stored
+from tracekit.store.discover import Skipped, Source, discover
+from tracekit.store.files import Location, list_files
+
+
+@dataclass
+class Measured:
+    """One trace. `processes` holds each process's unprofiled samples."""
+
+    identity: Identity
+    path: str | None
+    processes: list[list[float]]
+    steps: int | None
+    profiled_us: float
+    costs: StepCosts
+    memory: dict[str, Memory]
+    machine: dict[str, str]
+    warnings: list[str]
+
+
+@dataclass
+class Side:
+    """`chosen` says that the user pointed at the very cases, and not at a run that holds them.
+
+    `unrecorded` names a script's cases that were not run, for want of a counterpart.
+    """
+
+    name: str
+    cases: list[Measured]
+    chosen: bool = False
+    skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unrecorded: list[str] = field(default_factory=list)
+
+
+def load_side(path: Location) -> Side:
+    """Read a trace, a case, a run, or a folder of them. Raises if it holds nothing to compare."""
+    found = discover([path])
+    side = Side(str(path), [], skipped=found.skipped)
+    for source in found.sources:
+        try:
+            side.cases.append(_measure(source, str(path)))
+        except FileError as error:
+            side.skipped.append(Skipped.of(error, named=source.named))
+    if found.sources or not found.skipped:
+        _add_outcomes(side, {source.run for source in found.sources})
+    side.chosen = not any(source.run for source in found.sources)
+    if not side.cases:
+        for skipped in sorted(side.skipped, key=lambda skipped: not skipped.error):
+            raise FileError(skipped.path, skipped.reason)
+        raise FileError(path, " ".join(["holds no recorded case.", *found.notes]))
+    return side
+
+
+def process_samples(case: Case | None) -> list[list[float]]:
+    timings = case.timings if case else []
+    usable = ([us for us in timing.step_us if 0 < us < math.inf] for timing in timings)
+    return [samples for samples in usable if samples]
+
+
+def _measure(source: Source, root: str) -> Measured:
+    analysed, case = cache.analysed(source), source.case
+    summary = analysed.summary(Options(details=False))
+    # The host can run far ahead of the device, so a step lasts as long as the slower of them.
+    steps = [max(step.host_us, step.span_us or 0) for step in summary.per_step if not step.stub]
+    below = source.path.removeprefix(Path(root).as_posix()).lstrip("/")
+    return Measured(
+        identity=Identity(
+            name=summary.label if case else below or summary.label,
+            script=summary.script,
+            scenario=summary.scenario,
+            params=summary.params,
+            rank=None if summary.world_size == 1 else summary.rank,
+        ),
+        path=source.path,
+        processes=process_samples(case),
+        steps=summary.whole_steps,
+        profiled_us=median(steps) if steps else summary.recorded_us,
+        costs=step_costs(analysed),
+        memory=summary.memory,
+        machine=describe_machine(summary.environment, summary.device.names),
+        warnings=summary.warnings,
+    )
+
+
+def _add_outcomes(side: Side, used: set[str | None]) -> None:
+    """List what failed in the runs used, or in a newer one that left nothing to use."""
+    runs = {}
+    for file in list_files(side.name, lambda error: None) or ():
+        if posixpath.basename(file) == RUN_FILE:
+            try:
+                runs[posixpath.dirname(file)] = read_stored(file, Run)
+            except FileError:  # Other tools write a run.json too.
+                continue
+    in_order = sorted(runs, key=lambda folder: runs[folder].started)
+    newest = {posixpath.dirname(folder): folder for folder in in_order}.values()
+    for folder in in_order:
+        for outcome in runs[folder].cases if folder in used or folder in newest else ():
+            where = posixpath.join(folder, outcome.case)
+            if outcome.status == "failed":
+                side.skipped.append(Skipped(where, f"failed to record: {outcome.reason}"))
+            elif outcome.status == "pending":
+                side.skipped.append(Skipped(where, "did not finish. Record it again."))
+    if len(runs) > len(used & set(runs)) > 0:
+        shown = ", ".join(folder for folder in in_order if folder in used)
+        side.notes.append(f"{side.name} holds {len(runs)} runs; this is of the newest: {shown}.")
