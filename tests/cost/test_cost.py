@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from tracekit.record.cost import COMPILED_REGION, count_cost, counting_cost
-from tracekit.record.modules import discover, discovering
+from tracekit.record.modules import Discovered, discover, discovering
 from tracekit.scenario import phase
 
 
@@ -145,6 +145,20 @@ def test_the_fused_encoder_path_skips_padding():
     cost = cost_of(lambda: encoder.eval()(torch.ones(2, 5, 16), src_key_padding_mask=padding))
     assert cost.forward_macs == 7 * (4 * 16 * 16 + 2 * 16 * 32) + 2 * (25 + 4) * 16
     assert cost.uncounted_operators == {}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch has no grouped products")
+def test_each_token_of_a_mixture_meets_one_expert():
+    half = {"device": "meta", "dtype": torch.bfloat16, "requires_grad": True}
+    tokens, experts = torch.ones(48, 16, **half), torch.ones(3, 32, 16, **half)
+    ends = torch.tensor([16, 32, 48], dtype=torch.int32, device="meta")
+
+    def step():
+        out = torch._grouped_mm(tokens, experts.mT, ends)
+        out.backward(torch.ones_like(out))
+
+    cost = cost_of(step)
+    assert (cost.forward_macs, cost.backward_macs) == (48 * 16 * 32, 2 * 48 * 16 * 32)
 
 
 def test_a_step_without_modules():
@@ -289,6 +303,19 @@ def test_watched_compiled_code_shows_its_products():
     assert (cost.forward_macs, cost.backward_macs) == (FIRST + LAST, FIRST + 2 * LAST)
     assert cost.modules["Sequential"].backward_macs == cost.backward_macs
     assert cost.modules["0"].forward_macs is None
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("mode", "macs"), [("default", FIRST + LAST), ("reduce-overhead", None)])
+def test_watched_inductor_code_on_cuda(mode, macs):
+    model, x = torch.compile(mlp().cuda(), mode=mode), X.cuda()
+    for _ in range(3):
+        model.zero_grad()
+        model(x).sum().backward()
+    model.zero_grad()
+    with counting_cost(Discovered()) as cost:
+        model(x).sum().backward()
+    assert cost.forward_macs == (macs and pytest.approx(macs, rel=0.25))
 
 
 def test_watched_code_that_hides_its_products_is_unknown():

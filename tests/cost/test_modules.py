@@ -221,6 +221,21 @@ def test_watching_adds_no_graphs_around_a_graph_break():
     assert frames_compiled(discovering()) == frames_compiled(torch.enable_grad())
 
 
+def test_a_compiled_optimizer_is_found_and_not_recompiled():
+    net = Net()
+    optimizer = torch.optim.SGD(net.parameters())
+
+    @torch.compile(backend="eager")
+    def step():
+        net(X).sum().backward()
+        optimizer.step()
+
+    step()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        found = discover(step)
+    assert (list(found.modules), found.optimizers) == (NET_PATHS, [optimizer])
+
+
 def test_a_model_out_of_sight_in_a_compiled_function_is_found():
     parts = {"net": Net()}
     optimizer = torch.optim.SGD(parts["net"].parameters())

@@ -66,8 +66,9 @@ class _Interceptor:
 
     def remove(self, watcher: Watcher) -> None:
         self.watchers = [other for other in self.watchers if other is not watcher]
+        self._region.close()  # The watch may end inside a region, as in an optimizer's hook.
         if not self.watchers:
-            self._leave_region()
+            self._region_frame = None
         self._update()
 
     def _update(self) -> None:

@@ -43,7 +43,7 @@ _FREE = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d
     _pack_padded_sequence _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned
     to_padded_tensor sym_size sym_stride sym_numel sym_storage_offset size stride dim numel
-    is_contiguous
+    is_contiguous sort topk histc bincount
 """
 _FREE_NAMESPACES = {"profiler", "prim", "c10d", "_c10d_functional", "fsdp", "inductor"}
 
@@ -113,6 +113,14 @@ def _product(args: Args, out: Tensor, *, biased: bool) -> Work:
         raise NotImplementedError("The work of a sparse product depends on its values.")
     columns = right.shape[-1] if right.dim() > 1 else 1
     return Work(left.numel() * columns, out.numel() * biased)
+
+
+def _grouped_product(args: Args, out: Tensor) -> Work:
+    """The experts of a mixture. A two-dimensional operand is shared out among the groups."""
+    left, right = args[:2]
+    if left.dim() > right.dim():
+        return Work(right.numel() * left.shape[-2])
+    return Work(left.numel() * right.shape[-1])
 
 
 def _convolution_macs(source: Tensor, weight: Tensor, result: Tensor, transposed: bool) -> int:
@@ -202,6 +210,7 @@ _GROUPS: list[tuple[str, Formula]] = [
     (_FREE, _free),
     ("mm bmm mv dot vdot _int_mm", partial(_product, biased=False)),
     ("addmm baddbmm addbmm addmv _addmm_activation", partial(_product, biased=True)),
+    ("_grouped_mm", _grouped_product),
     ("convolution _convolution convolution_overrideable", _convolution),
     ("convolution_backward", _convolution_backward),
     (" ".join(_FUSED_ATTENTION), _attention),

@@ -5,7 +5,7 @@ import inspect
 import string
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import quote
@@ -63,8 +63,7 @@ def discover(step: Callable[[], object]) -> Discovered:
 def discovering() -> Iterator[Discovered]:
     """Watch a step that someone else runs, as it is. The result is filled in on leaving."""
     discovered = Discovered()
-    finder = _Finder()
-    with watching(finder), register_optimizer_step_pre_hook(finder.optimizer_step):
+    with closing(_Finder()) as finder, watching(finder):
         yield discovered
     discovered.modules, discovered.optimizers = finder.conclude()
     discovered.compiled = finder.saw_compiled
@@ -163,7 +162,11 @@ class _Finder(Watcher):
         # Weak, since a module made for one call, as in `nn.MSELoss()(a, b)`, has no lasting path.
         self._called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: dict[int, Optimizer] = {}
+        self._hook = register_optimizer_step_pre_hook(self._note)
         self.saw_compiled = False
+
+    def close(self) -> None:
+        self._hook.remove()
 
     def module_call(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         self._note(module)
@@ -171,7 +174,7 @@ class _Finder(Watcher):
 
     @contextmanager
     def compiled_region(self, region: Region) -> Iterator[None]:
-        """Calls cannot be seen in there, so take the modules that the function refers to."""
+        """Calls cannot be seen in there, so take what the function refers to."""
         self.saw_compiled = True
         function = region.function
         referred = [getattr(function, "__self__", None), *tree_leaves(region.args)]
@@ -180,21 +183,25 @@ class _Finder(Watcher):
                 variables = inspect.getclosurevars(function)
                 referred += [*variables.nonlocals.values(), *variables.globals.values()]
         for value in referred:
-            if isinstance(value, nn.Module):
-                self._note(value)
-        yield
+            self._note(value)
+        self._hook.remove()  # A compiled optimizer guards on its hooks.
+        try:
+            yield
+        finally:
+            self._hook = register_optimizer_step_pre_hook(self._note)
 
-    def optimizer_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        self._optimizers[id(optimizer)] = optimizer
-
-    def _note(self, module: nn.Module) -> None:
-        module = unwrapped(module)
-        self._called[id(module)] = module
+    def _note(self, used: object, *_: object) -> None:
+        if isinstance(used, nn.Module):
+            self._called[id(unwrapped(used))] = unwrapped(used)
+        elif isinstance(used, Optimizer):
+            self._optimizers[id(used)] = used
 
     def conclude(self) -> tuple[dict[str, nn.Module], list[Optimizer]]:
         live = [item for item in gc.get_objects() if issubclass(type(item), (nn.Module, Optimizer))]
-        # Either attribute is missing from an object whose constructor failed.
+        # An object whose constructor failed may have neither `_modules` nor `param_groups`.
         modules = [m for m in live if "_modules" in vars(m) and m is unwrapped(m)]
+        # The compiler's graphs hold the user's parameters too.
+        modules = [m for m in modules if not isinstance(m, torch.fx.GraphModule)]
         optimizers = [o for o in live if "param_groups" in vars(o)]
 
         used = list(self._called.values())
@@ -207,10 +214,6 @@ class _Finder(Watcher):
         held = {id(tensor) for _, tensor in _named_tensors(named, nn.Module.named_parameters)}
         idle = {id(o): o for o in optimizers if not held.isdisjoint(map(id, _optimized([o])))}
         return named, list((self._optimizers | idle).values())
-
-
-# A compiled optimizer runs its hooks with the compiler on.
-eval_frame.skip_code(_Finder.optimizer_step.__code__)
 
 
 def _roots(used: list[nn.Module], live: list[nn.Module]) -> list[nn.Module]:
