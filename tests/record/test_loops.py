@@ -166,3 +166,14 @@ def test_a_failure_to_store_does_not_stop_the_loop(record, tmp_path):
     with pytest.warns(UserWarning, match="cannot be written"):
         record(loop)
     assert finished
+
+
+def test_the_cpu_peak_counts_a_model_made_before_the_block(record):
+    with torch.profiler.profile(profile_memory=True):
+        stale = torch.ones(1 << 20)
+    del stale  # Freed unobserved, so the allocator's total stays too high.
+    model = nn.Linear(1024, 1024, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    steps = [optimizer.zero_grad, lambda: model(torch.ones(1024)).sum().backward(), optimizer.step]
+    repeat(2, *steps)(None)
+    assert stored.peak(record(repeat(6, *steps))) == pytest.approx(12 * stored.MIB, abs=20_000)

@@ -1,5 +1,7 @@
 """From declarations and options to cases, and telling the kinds of script apart."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tracekit import scenario
 from tracekit.errors import FileError, TracekitError, UsageError
 from tracekit.record.options import Options
 from tracekit.record.plan import plan
+from tracekit.record.runner import check_choices
 from tracekit.record.source import declares_scenarios, preloadable_imports
 
 
@@ -21,7 +24,9 @@ def declare(*rows, **values):
 
 def params(namespace, *settings, size="full"):
     options = Options(settings=tuple(tuple(s.split("=")) for s in settings), size=size)
-    return [tuple(call.arguments.values()) for call in plan(namespace, options)[1].values()]
+    planned, calls = plan(namespace, options)
+    check_choices([SimpleNamespace(plan=planned)], options)
+    return [tuple(call.arguments.values()) for call in calls.values()]
 
 
 GRID = declare(variant=["full", "lora"], batch=12, small={"batch": 1}, baseline={"variant": "full"})
@@ -42,6 +47,7 @@ def test_lists_are_axes_and_small_replaces_values():
         (GRID, ["variant=lora", "batch=3"], [("lora", 3)]),
         (GRID, ["variant=lora", "batch=2,4"], [("lora", 2), ("lora", 4)]),
         (GRID, ["variant=lora", "variant=full"], [("lora", 1), ("full", 1)]),
+        (GRID | {"other": declare(variant=["cold"])["work"]}, ["variant=cold"], [("cold",)]),
         (ROWS, ["size=1024"], [(1024, 32)]),
         (ROWS, ["rank=8"], [(512, 8), (1024, 8)]),
         (declare(on=[True, False], lr=0.1), ["on=false", "lr=1"], [(False, 1.0)]),

@@ -27,6 +27,8 @@ SCRIPT = """
     def memory(device, copy):
         log("workers", f"{os.getpid()} {copy} {torch.rand(1).item()}")
         layer = torch.nn.Linear(1024, 1024, bias=False)
+        if copy == 2:  # As when weights are mapped from a file, the allocator never sees these.
+            layer.weight.data = torch.from_numpy(layer.weight.detach().numpy().copy())
         optimizer = torch.optim.SGD(layer.parameters(), momentum=0.9)
         x = torch.ones(1, 1024)
         torch.ones(64 << 20, dtype=torch.uint8)  # Gone before the first step.

@@ -202,11 +202,8 @@ def _record_scenarios(recorder: "Recorder", processes: int, report: _Reporter) -
 
 def _summarize(runs: list[Path], out: Path, to_stderr: bool) -> None:
     """A script's standard output stays its own, so its summary goes to standard error."""
-    try:
-        from tracekit.api import summarize
-        from tracekit.report.text import render
-    except ImportError:
-        return
+    from tracekit.api import summarize
+    from tracekit.report.text import render
     from tracekit.store.case import CASE_FILE
 
     runs = [out / run.relative_to(out.absolute()) for run in runs if any(run.rglob(CASE_FILE))]

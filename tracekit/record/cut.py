@@ -1,7 +1,8 @@
-"""Cutting the wanted steps out of a trace that began with the script.
+"""Cutting the wanted steps out of a trace that began earlier.
 
-A script's profiler runs once, from the start: the CPU's memory count needs that, and so does a
-script that turns out to have few steps or none. It leaves a numbered annotation at each boundary.
+The profiler starts once, well ahead: the CPU's memory count needs that, the steps just after a
+start are slow, and a script may turn out to have few steps or none. Numbered annotations mark
+the boundaries to cut at.
 """
 
 import bisect
@@ -14,6 +15,8 @@ from pathlib import Path
 from msgspec import Raw
 
 from tracekit.errors import TracekitError
+from tracekit.record.cpu_totals import CpuTotals
+from tracekit.store.case import Resident
 from tracekit.trace.kinds import MEMORY, OUT_OF_MEMORY, STEP_PREFIX
 from tracekit.trace.rewrite import Event, TraceWriter, copy_events, value_of
 
@@ -24,15 +27,17 @@ _LAUNCHED = ("kernel", "gpu_memcpy", "gpu_memset", "cuda_sync", "cuda_event")
 Span = tuple[Decimal, Decimal]
 
 
-def copy_steps(source: Path, writer: TraceWriter, boundaries: Sequence[int]) -> None:
-    """Write what lies between these boundaries, with the device work launched there."""
+def copy_steps(
+    source: Path, writer: TraceWriter, boundaries: Sequence[int], resident: Sequence[Resident]
+) -> None:
+    """Write a step for each gap between these boundaries, with the device work launched there."""
     survey = _Survey()
     copy_events(source, TraceWriter(lambda text: None), survey.look)
     if not survey.boundaries.keys() >= set(boundaries):
         raise TracekitError(
             "The profiler lost the steps' marks. Does the script switch profiling off itself?"
         )
-    window = _Window(survey, boundaries)
+    window = _Window(survey, boundaries, resident)
     copy_events(source, writer, window.keep)
     writer.add(
         [
@@ -68,11 +73,14 @@ class _Survey:
         self.annotations: dict[object, list[Span]] = defaultdict(list)
         self.launches: dict[object, Decimal] = {}
         self.thread: Event = {}
+        self.cpu_totals = CpuTotals()
 
     def look(self, event: Event) -> bool:
         category = value_of(event, "cat")
         if category in _LAUNCHES:
             self.launches[_correlation(event)] = _time(event, "ts")
+        elif category == "cpu_instant_event" and value_of(event, "name") == MEMORY:
+            self.cpu_totals.note(_time(event, "ts"), value_of(event, "args"))
         elif category == "user_annotation":
             name, start = value_of(event, "name"), _time(event, "ts")
             span = (start, start + _time(event, "dur"))
@@ -85,7 +93,10 @@ class _Survey:
 
 
 class _Window:
-    def __init__(self, survey: _Survey, chosen: Sequence[int]) -> None:
+    def __init__(
+        self, survey: _Survey, chosen: Sequence[int], resident: Sequence[Resident]
+    ) -> None:
+        self._cpu_totals = survey.cpu_totals
         self._launches = survey.launches
         self._own_work = sorted(survey.boundaries.values())
         marks = [survey.boundaries[number] for number in chosen]
@@ -103,6 +114,7 @@ class _Window:
                 marks[index] = (max(around), max(around))
         self.steps = [(one[1], other[0]) for one, other in itertools.pairwise(marks)]
         self._start, self._end = self.steps[0][0], self.steps[-1][1]
+        self._cpu_totals.start_at(self._start, resident)
 
     def _holds(self, time: Decimal | None) -> bool:
         if time is None or not self._start <= time < self._end:
@@ -119,8 +131,14 @@ class _Window:
         if category in _LAUNCHED:
             return self._holds(self._launches.get(_correlation(event)))
         start = _time(event, "ts")
-        if value_of(event, "name") in (MEMORY, OUT_OF_MEMORY):
-            return self._start <= start < self._end
+        name = value_of(event, "name")
+        if name == "Record Window End":
+            return True
+        if name in (MEMORY, OUT_OF_MEMORY):
+            inside = self._start <= start < self._end
+            if inside:
+                event["args"] = self._cpu_totals.corrected(value_of(event, "args"))
+            return inside
         if category == "gpu_user_annotation":
             return start >= self._start and is_not_a_boundary(event)
         if not self._holds(start):

@@ -1,5 +1,6 @@
 """The stored case of a loop that someone else runs, written as its parts come in."""
 
+import os
 from pathlib import Path
 
 from tracekit.errors import TracekitError
@@ -8,7 +9,7 @@ from tracekit.record.measure import compile_us
 from tracekit.record.modules import Discovered
 from tracekit.record.options import Options
 from tracekit.record.private import storable_error
-from tracekit.record.save import NoOperatorsError, case_folder
+from tracekit.record.save import NoOperatorsError, case_folder, save_case, scratch_file
 from tracekit.record.series import Series
 from tracekit.record.session import Session
 from tracekit.store.case import CASE_FILE, Case, ModelCost, Outcome, Timing
@@ -59,7 +60,14 @@ class LiveCase:
         boundaries = self._choose_steps(case, series, session, first_call) if series else None
         if failure:
             case.warnings.append(f"The recording ended when {failure}.")
-        session.save(self.folder, case, boundaries)
+        if device.type == "cuda" and session.visible_gpus != os.environ.get("CUDA_VISIBLE_DEVICES"):
+            case.warnings.append(
+                "CUDA_VISIBLE_DEVICES was set after the profiler had started CUDA, and so had no "
+                "effect. Set it in the shell, or before importing torch."
+            )
+        with scratch_file("trace.json") as exported:
+            session.export(exported)
+            save_case(self.folder, case, exported, boundaries)
         self.stored = case
         self._note(Outcome(case="", status="recorded"))
 
@@ -76,6 +84,7 @@ class LiveCase:
             )
         if ended > series.warmups:
             case.resident = series.resident
+            case.counts_all_cpu_memory = True
             return series.boundaries[series.warmups - 1 :]
         if ended > 1:
             return series.boundaries

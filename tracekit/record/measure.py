@@ -1,25 +1,25 @@
 """The passes that a scenario's step goes through: warm-up, timing, phases, trace and cost."""
 
 import gc
+import itertools
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch._dynamo.utils import calculate_time_spent
-from torch.profiler import record_function
 
+from tracekit.errors import TracekitError
 from tracekit.record.cost import count_cost
-from tracekit.record.modules import discover, mark_modules, resident
+from tracekit.record.modules import Discovered, discover, mark_modules, resident
 from tracekit.record.options import Options
 from tracekit.record.phases import PhaseClock
 from tracekit.record.private import storable_error
-from tracekit.record.profiler import new_profiler
+from tracekit.record.session import Session
 from tracekit.record.timing import WARMUPS, Pace, Step, Stopwatch
 from tracekit.store.case import ModelCost, Resident, Timing
-from tracekit.trace.kinds import STEP_PREFIX
 
 _SLOW_STEP_US = 250_000
-_SETTLING_US = 20_000
-_MOST_SETTLING_STEPS = 50
+_SETTLING_STEPS = 20
 
 
 class Measurement:
@@ -36,6 +36,7 @@ class Measurement:
         self.timing = Timing(step_us=[])
         self.model: ModelCost | None = None
         self.resident: list[Resident] = []
+        self.boundaries: list[int] = []
         self.warnings: list[str] = []
         self._step = step
         self._on_gpu = device.type == "cuda"
@@ -45,34 +46,30 @@ class Measurement:
         self._quickest_us = 0.0
 
     def warm_up(self) -> None:
-        """The first call, the other warm-ups, and more where they are too brief to settle."""
         self._announce("warm-up")
-        count = self._options.warmups or WARMUPS
-        times = [self._stopwatch.time(self._step) for _ in range(count)]
+        times = [self._stopwatch.time(self._step) for _ in range(self._options.warmups or WARMUPS)]
         self.timing.first_call_us = times[0]
         self.timing.compile_us = compile_us() or None
         self._quickest_us = self._stopwatch.agree(min(times))
-        if self._options.warmups is None:
-            settling = int(_SETTLING_US / max(self._quickest_us, 1))
-            for _ in range(count, min(settling, _MOST_SETTLING_STEPS)):
-                self._step()
 
     def time(self) -> None:
         self._announce("timing")
         self._sample(self._calibrate(), self._stopwatch.time)
 
-    def time_and_trace(self, path: str, before_trace: Callable[[], None]) -> None:
+    def time_and_trace(self, path: Path, session: Session | None) -> None:
         """Every pass, in the order in which none disturbs another.
 
-        CUPTI slows launches even after a trace has ended, so a GPU is timed first. The CPU's
-        memory count holds only while a profiler is on, so there the trace follows the warm-up.
+        On the CPU, `session` has watched memory since before the set-up, so the trace must come
+        first. A GPU is timed first, since CUPTI slows launches even after a trace has ended.
         """
         if self._on_gpu:
             self._time_with_phases()
         self._announce("tracing")
         discovered = discover(self._step)
+        session = session or open_session(cuda=self._on_gpu)
         with mark_modules(discovered):
-            self._trace(path, lambda: resident(discovered), before_trace)
+            self._trace(session, discovered)
+        session.export(path)
         if not self._on_gpu:
             self._time_with_phases()
         self._announce("counting")
@@ -117,40 +114,36 @@ class Measurement:
                 clock.time(self._step, pace.loops)
         self.timing.phase_us = clock.phase_us(pace.samples)
 
-    def _trace(
-        self, path: str, take_stock: Callable[[], list[Resident]], before_trace: Callable[[], None]
-    ) -> None:
-        profiler = new_profiler(cuda=self._on_gpu)
-        if self._on_gpu:
-            profiler.prepare_trace()
-        # Settles what the profiler and the marks set up on first use.
-        if self._on_gpu or self._quickest_us < _SLOW_STEP_US or compile_us():
-            self._stopwatch.time(self._step)
+    def _trace(self, session: Session, discovered: Discovered) -> None:
         gc.collect()
-        self.resident = take_stock()
+        session.record_operators(True)
+        # The profiler sets itself up on first use, and upsets malloc for ten steps or so.
+        affordable = int(_SLOW_STEP_US / max(self._quickest_us, 1))
+        for _ in range(max(min(affordable, _SETTLING_STEPS), self._on_gpu)):
+            self._step()
+        self.resident = resident(discovered)
         self._stopwatch.agree(0)  # Ranks begin together, so none seems to wait for another.
-        before_trace()
-        if not self._on_gpu:
-            profiler.prepare_trace()
-        profiler.start_trace()
-        try:
-            self._run_traced_steps()
-        finally:
-            profiler.stop_trace()
-        profiler.export_chrome_trace(path)
-
-    def _run_traced_steps(self) -> None:
-        numbers = iter(range(self._options.steps))
-
-        def marked_step() -> None:
-            with record_function(f"{STEP_PREFIX}{next(numbers)}"):
+        # As in the timing pass, the host runs ahead of a GPU for all the steps of a sample.
+        steps, loops = self._options.steps, self.timing.loops
+        readings = {}
+        for done in range(steps + 1):
+            with session.boundary() as number:
+                if done % loops == 0 or done == steps:
+                    readings[done] = self._stopwatch.read_ns()
+            self.boundaries.append(number)
+            if done < steps:
                 self._step()
+        self.timing.profiled_step_us = [
+            (readings[last] - readings[first]) / 1000 / (last - first)
+            for first, last in itertools.pairwise(readings)
+        ]
 
-        # As in the timing pass, the host runs ahead of the GPU within a sample.
-        loops = self.timing.loops
-        for first in range(0, self._options.steps, loops):
-            count = min(loops, self._options.steps - first)
-            self.timing.profiled_step_us.append(self._stopwatch.time(marked_step, count))
+
+def open_session(cuda: bool) -> Session:
+    def refuse() -> None:
+        raise TracekitError("The scenario starts a profiler of its own. Take that out.")
+
+    return Session(cuda, on_rival=refuse)
 
 
 def compile_us() -> float:

@@ -56,6 +56,7 @@ class Planned(Struct, tag=True):
 
 class Measured(Struct, tag=True):
     case: Case
+    boundaries: list[int]
 
 
 class Stopped(Struct, tag=True):

@@ -1,20 +1,16 @@
 """From a script's declarations and the user's choices to the list of cases."""
 
-import ast
-import enum
-import functools
 import inspect
 import itertools
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from tracekit.errors import TracekitError, UsageError
+from tracekit.errors import TracekitError
 from tracekit.record.options import Options
-from tracekit.record.private import without_identity
+from tracekit.record.settings import Settings, describe, distinct
 from tracekit.scenario import Declaration
 from tracekit.store.runs import case_folder_names
 
@@ -33,11 +29,13 @@ class PlannedCase(Struct, kw_only=True):
 
 
 class Plan(Struct):
-    """A script's cases, with every name that `--set` and `--scenario` could refer to."""
+    """A script's cases, with what `--set` and `--scenario` could refer to and did."""
 
     cases: list[PlannedCase]
     parameters: list[str] = []
     scenarios: list[str] = []
+    fits: set[str] = set()
+    misfits: dict[str, list[str]] = {}
 
 
 class Call(NamedTuple):
@@ -52,21 +50,23 @@ def plan(namespace: Mapping[str, Any], options: Options) -> tuple[Plan, dict[str
     functions = _scenarios(namespace)
     cases: list[PlannedCase] = []
     calls: list[Call] = []
-    parameters: dict[str, None] = {}
+    parameters: list[str] = []
+    settings = Settings(options.settings)
     for name, function in functions.items():
         if options.scenarios and name not in options.scenarios:
             continue
         declared: Declaration = function.declaration
         _check(name, function, declared)
-        rows, values = _resolve(declared, options.settings, options.size == "small")
-        parameters |= dict.fromkeys([*rows[0], *values])
+        rows, values = _resolve(declared, settings, options.size == "small")
+        together = list(declared.rows[0]) if declared.rows else []
+        parameters += [*together, *values]
         count = len(rows) * math.prod(len(v) for v in values.values() if isinstance(v, list))
         if len(cases) + count > MOST_CASES:
             raise TracekitError(
                 f"{name} brings the script to {len(cases) + count:,} cases, and the limit is "
                 f"{MOST_CASES:,}. Narrow its axes with --set NAME=VALUE."
             )
-        axes = list(rows[0]) + [key for key, value in values.items() if isinstance(value, list)]
+        axes = together + [key for key, value in values.items() if isinstance(value, list)]
         baseline = describe(declared.baseline or None)
         for arguments in _combinations(rows, values):
             params = describe(arguments)
@@ -75,30 +75,8 @@ def plan(namespace: Mapping[str, Any], options: Options) -> tuple[Plan, dict[str
     names = case_folder_names([(c.scenario, {a: c.params[a] for a in c.axes}) for c in cases])
     for position, (case, name) in enumerate(zip(cases, names, strict=True)):
         case.name, case.position = name, position
-    return Plan(cases, list(parameters), list(functions)), dict(zip(names, calls, strict=True))
-
-
-def describe(value: Any) -> Any:
-    """A parameter as JSON that is the same in every process, and names no one."""
-    match value:
-        case enum.Enum():
-            return value.name
-        case None | bool() | int():
-            return value
-        case float():
-            return float(value) if math.isfinite(value) else str(value)
-        case list() | tuple():
-            return [describe(item) for item in value]
-        case set() | frozenset():
-            return sorted(map(describe, value), key=str)
-        case Mapping():
-            return {str(describe(key)): describe(item) for key, item in value.items()}
-        case functools.partial():
-            return [describe(part) for part in (value.func, value.args, value.keywords) if part]
-    if getattr(value, "ndim", None) == 0:
-        return describe(value.item())
-    text = str(getattr(value, "__name__", value))
-    return without_identity(re.sub(r" at 0x[0-9a-fA-F]+", "", text))
+    planned = Plan(cases, parameters, list(functions), settings.fits, settings.misfits)
+    return planned, dict(zip(names, calls, strict=True))
 
 
 def _scenarios(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,7 +125,7 @@ def _choices(declared: Declaration, key: str) -> list[Any]:
 
 
 def _resolve(
-    declared: Declaration, settings: Sequence[tuple[str, str]], small: bool
+    declared: Declaration, settings: Settings, small: bool
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     rows = [dict(row) for row in declared.rows] or [{}]
     values = {**declared.values, **(declared.small if small else {})}
@@ -155,11 +133,10 @@ def _resolve(
         if isinstance(value, list):
             values[key] = _as_list(values[key])
     overrides: dict[str, list[Any]] = {}
-    for key in dict.fromkeys(key for key, _ in settings if key in values or key in rows[0]):
-        is_axis = key in rows[0] or isinstance(values[key], list)
-        texts = [text for name, text in settings if name == key]
-        choices = _choices(declared, key)
-        chosen = _distinct([v for text in texts for v in _read(key, text, choices, is_axis)])
+    names = [*rows[0], *values]
+    for key in filter(names.__contains__, settings.names):
+        is_axis = key not in values or isinstance(values[key], list)
+        chosen = settings.values(key, _choices(declared, key), is_axis)
         if key in values:
             values[key] = chosen if is_axis or len(chosen) > 1 else chosen[0]
         elif all(value in [row[key] for row in rows] for value in chosen):
@@ -167,57 +144,8 @@ def _resolve(
         else:
             overrides[key] = chosen
     for key, chosen in overrides.items():
-        rows = _distinct([{**row, key: value} for row in rows for value in chosen])
+        rows = distinct([{**row, key: value} for row in rows for value in chosen])
     return rows, values
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    return list({repr(value): value for value in values}.values())
-
-
-def _read(key: str, text: str, choices: list[Any], is_axis: bool) -> list[Any]:
-    """The values that one `--set` gives. The declared ones show what kind is meant."""
-    for choice in choices:
-        label = str(describe(choice))
-        if text in (label, str(choice), label.removeprefix("torch.")):
-            return [choice]
-    if not is_axis and isinstance(choices[0], str):
-        return [text]
-    if "," in text and text[0] not in "([{" and not isinstance(choices[0], tuple):
-        parts = filter(None, map(str.strip, text.split(",")))
-        if found := [value for part in parts for value in _read(key, part, choices, is_axis)]:
-            return found
-    value = _literal(text)
-    kinds = {type(choice) for choice in choices}
-    if type(value) is int and float in kinds and int not in kinds:
-        value = float(value)
-    if type(value) is list:
-        value = tuple(value)
-    if type(value) in kinds - {str} or (not is_axis and (value is None or type(None) in kinds)):
-        return [value]
-    if not is_axis and (sibling := _sibling(choices[0], text)) is not None:
-        return [sibling]
-    declared = ", ".join(dict.fromkeys(str(describe(choice)) for choice in choices))
-    raise UsageError(f"--set {key}={text} does not fit that parameter, which has: {declared}.")
-
-
-def _literal(text: str) -> Any:
-    try:
-        is_word = text.lower() in ("true", "false", "none")
-        return ast.literal_eval(text.capitalize() if is_word else text)
-    except (ValueError, SyntaxError, TypeError):
-        return text
-
-
-def _sibling(declared: Any, text: str) -> Any:
-    """Another object from the same family: `bfloat16` for `torch.float32`, say."""
-    kind = type(declared)
-    if isinstance(declared, enum.Enum):
-        return getattr(kind, text, None)
-    if hasattr(declared, "__fspath__"):
-        return kind(text)
-    found = getattr(inspect.getmodule(kind), text.rpartition(".")[2], None)
-    return found if type(found) is kind and kind.__module__ != "builtins" else None
 
 
 def _combinations(rows: list[dict[str, Any]], values: dict[str, Any]) -> Iterator[dict[str, Any]]:

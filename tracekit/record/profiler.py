@@ -1,6 +1,5 @@
-"""Starting torch.profiler quietly, and making its CPU memory totals complete."""
+"""Starting torch.profiler quietly."""
 
-import gc
 import os
 import warnings
 from collections.abc import Iterator
@@ -18,17 +17,6 @@ def new_profiler(*, cuda: bool) -> profile:
     warnings.filterwarnings("ignore", ".*Profiler clears events at the end of each cycle")
     activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * cuda
     return profile(activities=activities, profile_memory=True, record_shapes=True)
-
-
-@contextmanager
-def watching_cpu_memory() -> Iterator[None]:
-    """Let the CPU allocator count blocks, which it does only under a memory profiler.
-
-    Start the real profiler straight afterwards: a block freed in between stays counted.
-    """
-    with new_profiler(cuda=False):
-        yield
-        gc.collect()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from tracekit.record.ranks import join_team
 from tracekit.record.recorder import Recorder
 from tracekit.record.scenarios import ScenarioRecorder
 from tracekit.record.scripts import ScriptRecorder
+from tracekit.record.settings import misfit
 from tracekit.record.source import declares_scenarios
 from tracekit.store.runs import case_folder_names
 
@@ -47,3 +48,9 @@ def check_choices(recorders: Sequence[Recorder], options: Options) -> None:
                 names = ", ".join(dict.fromkeys(known))
                 remedy = f"Choose from: {names}." if known else "Script arguments go after `--`."
                 raise UsageError(f"{option} {name}: that name is unknown. {remedy}")
+    for plan in plans:
+        for setting, labels in plan.misfits.items():
+            if not any(setting in other.fits for other in plans):
+                raise misfit(setting, labels)
+    if not any(plan.cases for plan in plans):
+        raise UsageError("No case has all the values given with --set. Leave one out.")

@@ -1,7 +1,9 @@
 """From the file that the profiler exported to a stored case."""
 
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from tracekit.errors import FileError, TracekitError
@@ -24,6 +26,17 @@ def case_folder(run: Path, name: str) -> Path:
     return run / name / f"rank-{place[0]}" if place else run / name
 
 
+@contextmanager
+def scratch_file(name: str) -> Iterator[Path]:
+    """A path outside the run, for what names this machine until it is rewritten."""
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix="tracekit-")
+    except OSError as error:
+        raise TracekitError(f"No temporary folder can be made ({error}). Set TMPDIR.") from error
+    with scratch as folder:
+        yield Path(folder, name)
+
+
 def save_case(
     folder: Path, case: Case, exported: Path, boundaries: Sequence[int] | None = None
 ) -> None:
@@ -34,7 +47,7 @@ def save_case(
 
     def write_traces(trace: Path, plugin_copy: Path) -> Case:
         try:
-            _copy(exported, trace, boundaries)
+            _copy(exported, trace, case, boundaries)
         except FileError as error:
             if error.path != str(exported):
                 raise
@@ -50,13 +63,13 @@ def save_case(
     commit_case(folder, f"rank-{rank}", write_traces)
 
 
-def _copy(exported: Path, trace: Path, boundaries: Sequence[int] | None) -> None:
+def _copy(exported: Path, trace: Path, case: Case, boundaries: Sequence[int] | None) -> None:
     replace = {os.fsencode(old): new.encode() for old, new in identity_replacements().items()}
     with trace_writer(trace, replace) as writer:
         if place := rank_and_size():  # Torch says so only where there is a process group.
             writer.metadata["distributedInfo"] = {"rank": place[0], "world_size": place[1]}
         if boundaries:
-            copy_steps(exported, writer, boundaries)
+            copy_steps(exported, writer, boundaries, case.resident)
             return
         categories = set()
 

@@ -1,6 +1,5 @@
 """Recording a script of scenarios: every case in a worker of its own."""
 
-import tempfile
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from tracekit.record.plan import Plan, PlannedCase
 from tracekit.record.private import storable_error
 from tracekit.record.ranks import Team
 from tracekit.record.recorder import Recorder
-from tracekit.record.save import save_case
+from tracekit.record.save import save_case, scratch_file
 from tracekit.record.source import preloadable_imports
 from tracekit.record.workers import Workers
 
@@ -43,13 +42,11 @@ class ScenarioRecorder(Recorder):
 
     def record(self, case: PlannedCase) -> Stopped | None:
         folder = self.folder_of(case)
-        # The export names this machine, so it stays out of the run until it is rewritten.
-        with tempfile.TemporaryDirectory(prefix="tracekit-") as scratch:
-            exported = Path(scratch, "trace.json")
+        with scratch_file("trace.json") as exported:
             reply = self._run_job(case.name, str(exported))
             if isinstance(reply, Measured):
                 try:
-                    save_case(folder, reply.case, exported)
+                    save_case(folder, reply.case, exported, reply.boundaries)
                 except TracekitError as error:
                     reply = Stopped("failed", storable_error(error), str(error))
                     self._team.stop_job(reply)

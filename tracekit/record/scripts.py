@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -19,6 +18,7 @@ from tracekit.record.plan import Plan, PlannedCase
 from tracekit.record.processes import explain_exit, family, kill, python_command
 from tracekit.record.ranks import Team
 from tracekit.record.recorder import Recorder
+from tracekit.record.save import scratch_file
 from tracekit.store.case import CASE_FILE, RUN_FILE, Run, Timing, read_stored
 from tracekit.store.runs import folder_name
 
@@ -80,8 +80,7 @@ class ScriptRecorder(Recorder):
         if options.device == "cpu":
             variables["CUDA_VISIBLE_DEVICES"] = ""
         script = self.script.absolute() if options.directory else self.script
-        with tempfile.TemporaryDirectory(prefix="tracekit-") as scratch:
-            path = Path(scratch, "report.json")
+        with scratch_file("report.json") as path:
             job = ScriptJob(options, case.name, str(run) if run else None, started, str(path))
             arguments = (msgspec.json.encode(job).decode(), str(script), *options.arguments)
             command = python_command("tracekit.record.script_main", *arguments)

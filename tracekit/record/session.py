@@ -1,10 +1,9 @@
-"""One run of the profiler over someone else's code, with numbered boundaries in it."""
+"""One run of the profiler with numbered boundaries in it, at which its trace is cut later."""
 
 import itertools
 import json
 import os
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,6 @@ from torch.profiler import record_function
 from tracekit.record.cut import BOUNDARY_PREFIX
 from tracekit.record.patch import replaced
 from tracekit.record.profiler import new_profiler
-from tracekit.record.save import save_case
-from tracekit.store.case import Case
 
 
 class Session:
@@ -26,7 +23,7 @@ class Session:
         self._profiler = new_profiler(cuda=cuda)
         self._profiler.start()
         self._numbers = itertools.count()
-        self._visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self.visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         prepare: Callable[[Any], None] = torch.autograd.profiler.profile._prepare_trace
 
         def make_way(rival: Any) -> None:
@@ -60,18 +57,10 @@ class Session:
         self._running.pop_all()
         self.record_operators(False)
 
-    def save(self, folder: Path, case: Case, boundaries: Sequence[int] | None) -> None:
-        """Stop, and store the steps between `boundaries`, or with None all that was seen."""
+    def export(self, path: Path) -> None:
+        """Stop, and write all that was seen."""
         # Torch notes this as the profiler starts, which was before the process group was made.
         if info := self._profiler._get_distributed_info():
             self._profiler.add_metadata_json("distributedInfo", json.dumps(info, default=int))
         self.stop()
-        if case.device != "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES") != self._visible_gpus:
-            case.warnings.append(
-                "CUDA_VISIBLE_DEVICES was set after the profiler had started CUDA, and so had no "
-                "effect. Set it in the shell, or before importing torch."
-            )
-        with tempfile.TemporaryDirectory(prefix="tracekit-") as scratch:
-            exported = Path(scratch, "trace.json")
-            self._profiler.export_chrome_trace(str(exported))
-            save_case(folder, case, exported, boundaries)
+        self._profiler.export_chrome_trace(str(path))

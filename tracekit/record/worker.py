@@ -18,18 +18,18 @@ import torch
 
 from tracekit.errors import TracekitError
 from tracekit.record.machine import choose_device, describe_environment
-from tracekit.record.measure import Measurement
+from tracekit.record.measure import Measurement, open_session
 from tracekit.record.messages import Job, Measured, Message, Planned, Stage, Stopped, Unforkable
 from tracekit.record.plan import Call, plan
 from tracekit.record.private import storable_error, storable_message
 from tracekit.record.processes import without_our_frames
-from tracekit.record.profiler import operators_unrecorded, watching_cpu_memory
 from tracekit.record.ranks import agreement
 from tracekit.record.timing import Step, Stopwatch
 from tracekit.scenario import Skipped
 from tracekit.store.case import Case
 
 SEED = 0
+_LARGEST_ADAPTIVE_BLOCK = 31 << 20
 
 
 def do(job: Job, send: Callable[[Message], None]) -> None:
@@ -39,10 +39,10 @@ def do(job: Job, send: Callable[[Message], None]) -> None:
         if job.case is None:
             send(_plan(job))
         else:
-            case = _measure(job, teardown, lambda stage: send(Stage(stage)))
+            measured = _measure(job, teardown, lambda stage: send(Stage(stage)))
             send(Stage("teardown"))
             teardown.close()
-            send(Measured(case))
+            send(measured)
     except BaseException as error:
         # Sent first: a teardown may wait for ranks that have yet to hear of this.
         send(_stopped(error))
@@ -73,30 +73,30 @@ def _cuda_is_out_of_reach() -> bool:
     return False
 
 
-def _measure(job: Job, teardown: ExitStack, announce: Callable[[str], None]) -> Case:
-    with ExitStack() as memory_watch, ExitStack() as quiet:
-        if job.trace and job.options.device == "cpu":
-            memory_watch.enter_context(watching_cpu_memory())
-            quiet.enter_context(operators_unrecorded())
-        announce("set-up")
-        planned, calls = plan(_import(Path(job.script)), job.options)
-        if job.case not in calls:
-            raise TracekitError("The script no longer declares this case. Record it again.")
-        device = choose_device(job.options.device)
-        stopwatch = Stopwatch(agree=agreement() if job.among_ranks else float)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            stopwatch = Stopwatch(torch.cuda.synchronize, agree=stopwatch.agree)
-        step = _set_up(calls[job.case], device, teardown)
-        measurement = Measurement(step, device, stopwatch, job.options, announce)
-        measurement.warm_up()
-        quiet.close()
-        if job.trace:
-            measurement.time_and_trace(job.trace, before_trace=memory_watch.close)
-        else:
-            measurement.time()
+def _measure(job: Job, teardown: ExitStack, announce: Callable[[str], None]) -> Measured:
+    _age_the_heap()
+    session = None
+    if job.trace and job.options.device == "cpu":
+        session = open_session(cuda=False)  # The CPU allocator counts only under a profiler.
+        session.record_operators(False)
+    announce("set-up")
+    planned, calls = plan(_import(Path(job.script)), job.options)
+    if job.case not in calls:
+        raise TracekitError("The script no longer declares this case. Record it again.")
+    device = choose_device(job.options.device)
+    stopwatch = Stopwatch(agree=agreement() if job.among_ranks else float)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        stopwatch = Stopwatch(torch.cuda.synchronize, agree=stopwatch.agree)
+    step = _set_up(calls[job.case], device, teardown)
+    measurement = Measurement(step, device, stopwatch, job.options, announce)
+    measurement.warm_up()
+    if job.trace:
+        measurement.time_and_trace(Path(job.trace), session)
+    else:
+        measurement.time()
     identity = next(case for case in planned.cases if case.name == job.case)
-    return Case(
+    case = Case(
         script=Path(job.script).name,
         scenario=identity.scenario,
         params=identity.params,
@@ -111,6 +111,16 @@ def _measure(job: Job, teardown: ExitStack, announce: Callable[[str], None]) -> 
         counts_all_cpu_memory=device.type == "cpu",
         warnings=measurement.warnings,
     )
+    return Measured(case, measurement.boundaries)
+
+
+def _age_the_heap() -> None:
+    """Free one large block, as any long-running process has done.
+
+    Until then glibc hands freed tensors back to the system, or not, by the luck of the heap's
+    layout, and the page faults make the same step up to ten times slower in some processes.
+    """
+    np.empty(_LARGEST_ADAPTIVE_BLOCK, np.uint8)
 
 
 def _seed() -> None:
