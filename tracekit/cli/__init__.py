@@ -11,6 +11,7 @@ from tracekit.report.escape import printable
 COMMANDS = {
     "record": "Time and trace scenarios, or an unmodified script.",
     "summarize": "Report operators, phases and memory of traces.",
+    "compare": "Say whether a change is really slower, and why.",
 }
 
 

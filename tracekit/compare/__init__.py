@@ -2,7 +2,7 @@
 
 from tracekit.compare.cases import Standard, compare_case
 from tracekit.compare.gate import judge
-from tracekit.compare.matching import match
+from tracekit.compare.matching import is_presumed, match
 from tracekit.compare.model import Comparison
 from tracekit.compare.sides import Side, load_side
 from tracekit.compare.statistics import CONFIDENCE, TOLERANCE, confidence_of_each
@@ -42,7 +42,8 @@ def compare_sides(
 ) -> Comparison:
     """`looks` is how many chances there were to stop adding processes."""
     old, new = ([case.identity for case in side.cases] for side in (before, after))
-    pairs = match(old, new, before.chosen and after.chosen)
+    chosen = before.chosen and after.chosen
+    pairs = match(old, new, chosen)
     standard = Standard(confidence_of_each(len(pairs), looks), tolerance, interleaved)
     cases = [compare_case(before.cases[i], after.cases[j], standard) for i, j in pairs]
     paired_old, paired_new = {i for i, _ in pairs}, {j for _, j in pairs}
@@ -61,5 +62,6 @@ def compare_sides(
         notes=[*before.notes, *after.notes, *[_NOT_INTERLEAVED] * drifts],
     )
     if fail_above is not None:
-        comparison.gate = judge(comparison, fail_above)
+        presumed = not chosen and any(is_presumed(old[i], new[j]) for i, j in pairs)
+        comparison.gate = judge(comparison, fail_above, presumed)
     return comparison

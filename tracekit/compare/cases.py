@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tracekit.compare import statistics
-from tracekit.compare.changes import differences, memory_changes, time_changes
+from tracekit.compare.changes import Reading, differences, memory_changes, time_changes
 from tracekit.compare.model import Basis, CaseComparison, CaseSide
 from tracekit.compare.sides import Measured
 from tracekit.compare.statistics import Estimate
@@ -25,9 +25,13 @@ class Standard:
 def compare_case(before: Measured, after: Measured, standard: Standard) -> CaseComparison:
     found, basis = _step_times(before, after, standard)
     verdict = statistics.verdict(found and found.interval, standard.tolerance)
-    scales = (1.0, 1.0)
+    readings = Reading(), Reading()
     if found and basis == "unprofiled":
-        scales = _host_scale(before, found.before_us), _host_scale(after, found.after_us)
+        quickest = not (found.uneven and standard.interleaved)
+        readings = (
+            _reading(before, found.before_us, quickest),
+            _reading(after, found.after_us, quickest),
+        )
     old, new = before.costs, after.costs
     labels = dict.fromkeys(side.identity.label for side in (before, after))
     return CaseComparison(
@@ -44,10 +48,10 @@ def compare_case(before: Measured, after: Measured, standard: Standard) -> CaseC
         after=_side(after, found and found.after_us),
         differences=list(differences(before.machine, after.machine)),
         notes=_notes(before, after, found, standard),
-        phases=time_changes(old.phases, new.phases, scales),
-        modules=time_changes(old.modules, new.modules, scales),
-        operators=time_changes(old.operators, new.operators, scales),
-        kernels=time_changes(old.kernels, new.kernels, scales),
+        phases=time_changes(old.phases, new.phases, readings),
+        modules=time_changes(old.modules, new.modules, readings),
+        operators=time_changes(old.operators, new.operators, readings),
+        kernels=time_changes(old.kernels, new.kernels, readings),
         memory=memory_changes(before.memory, after.memory),
     )
 
@@ -66,16 +70,17 @@ def _step_times(
     return found, "profiled steps" if before.steps else "whole trace"
 
 
-def _host_scale(side: Measured, step_us: float) -> float:
-    """From the traced step's host times to the unprofiled step's.
+def _reading(side: Measured, step_us: float, quickest: bool) -> Reading:
+    """Read a trace as its step time was read, and scale its host times to add up to that time.
 
     One process was traced, and it may have run several times slower than the rest. With a device,
     host times do not add up to the step, so they stay as traced.
     """
-    traced_us = sum(cost.us for cost in side.costs.operators.values())
-    is_plain = not side.costs.kernels and side.steps and traced_us
-    # Threads that work at once add up to more than the step that holds them.
-    return step_us / min(traced_us, side.profiled_us) if is_plain else 1.0
+    plain = Reading(quickest)
+    traced_us = sum(plain.us(cost, "host") for cost in side.costs.operators.values())
+    if side.costs.kernels or not side.steps or not traced_us:
+        return plain
+    return Reading(quickest, step_us / traced_us)
 
 
 def _side(side: Measured, step_us: float | None) -> CaseSide:

@@ -1,10 +1,11 @@
 """What differs between two traces: time, memory and the machine."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from tracekit.analysis.memory import Memory
 from tracekit.compare.costs import Cost, Costs
-from tracekit.compare.model import Change, MemoryChange, MemoryPart
+from tracekit.compare.model import Change, Clock, MemoryChange, MemoryPart
 from tracekit.store.case import Environment
 
 _ENVIRONMENT = {
@@ -18,7 +19,19 @@ _ENVIRONMENT = {
 }
 
 
-def time_changes(before: Costs, after: Costs, host_scales: tuple[float, float]) -> list[Change]:
+@dataclass(frozen=True)
+class Reading:
+    """How to read a trace's costs: of the quickest step or the mean, and scaled on the host."""
+
+    quickest: bool = False
+    host_scale: float = 1.0
+
+    def us(self, cost: Cost, clock: Clock) -> float:
+        time = cost.least_us if self.quickest else cost.mean_us
+        return round(time * (self.host_scale if clock == "host" else 1), 3)
+
+
+def time_changes(before: Costs, after: Costs, readings: tuple[Reading, Reading]) -> list[Change]:
     """Largest first. A clock that one side lacks is unknown there, so it is left out."""
     clocks = {clock for _, clock in before} & {clock for _, clock in after}
     changes = []
@@ -26,10 +39,9 @@ def time_changes(before: Costs, after: Costs, host_scales: tuple[float, float]) 
         name, clock = key
         if clock not in clocks:
             continue
-        scales = host_scales if clock == "host" else (1, 1)
-        absent = Cost(0, None if (before.get(key) or after[key]).calls is None else 0)
+        absent = Cost(0, 0, None if (before.get(key) or after[key]).calls is None else 0)
         old, new = before.get(key, absent), after.get(key, absent)
-        old_us, new_us = round(old.us * scales[0], 3), round(new.us * scales[1], 3)
+        old_us, new_us = readings[0].us(old, clock), readings[1].us(new, clock)
         changes.append(
             Change(
                 name=name,

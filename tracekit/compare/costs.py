@@ -1,4 +1,4 @@
-"""What a typical step of one trace spends on each phase, module, operator and kernel."""
+"""What a step of one trace spends on each phase, module, operator and kernel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ BETWEEN = "(between operators)"
 
 
 class Cost(NamedTuple):
-    us: float
+    """`least_us` is of the quickest step, or the mean where only some steps do this work."""
+
+    mean_us: float
+    least_us: float
     calls: float | None
 
 
@@ -34,6 +37,24 @@ class StepCosts:
     operators: Costs
     kernels: Costs
     left_out: float
+
+    def at_best(self, other: "StepCosts") -> "StepCosts":
+        """These costs, lowered to those of another trace of the same case."""
+
+        def lowest(own: Costs, others: Costs) -> Costs:
+            pairs = ((key, cost, others.get(key, cost)) for key, cost in own.items())
+            return {
+                key: Cost(min(a.mean_us, b.mean_us), min(a.least_us, b.least_us), a.calls)
+                for key, a, b in pairs
+            }
+
+        return StepCosts(
+            phases=lowest(self.phases, other.phases),
+            modules=lowest(self.modules, other.modules),
+            operators=lowest(self.operators, other.operators),
+            kernels=lowest(self.kernels, other.kernels),
+            left_out=self.left_out,
+        )
 
 
 class _Steps:
@@ -60,25 +81,20 @@ class _Work:
     time: Array
 
     def by(self, names: Sequence[str], group: Array, is_call: Array | None = None) -> Costs:
-        """Each group's typical step. Group -1 is left out.
-
-        Where every step has as many events, that is the median, so that one stall of the machine
-        is not blamed on whatever was running. Work done only in some steps is averaged.
-        """
+        """Each group's cost in a step. Group -1 is left out."""
         rows = np.flatnonzero((self.step >= 0) & (group >= 0))
         present, place = np.unique(group[rows], return_inverse=True)
         cell, shape = place * self.steps + self.step[rows], (len(present), self.steps)
         events = np.bincount(cell, minlength=shape[0] * shape[1]).reshape(shape)
         time = sum_by(cell, self.time[rows], events.size).reshape(shape) / 1000
         regular = (events == events[:, :1]).all(axis=1)
-        typical = np.where(regular, np.median(time, axis=1), time.mean(axis=1)).tolist()
+        mean = time.mean(axis=1)
+        least = np.where(regular, time.min(axis=1), mean)
         calls: list[float | None] = [None] * len(present)
         if is_call is not None:
             calls = (np.bincount(place, is_call[rows], len(present)) / self.steps).tolist()
-        return {
-            (names[index], self.clock): Cost(us, count)
-            for index, us, count in zip(present.tolist(), typical, calls, strict=True)
-        }
+        costs = map(Cost, mean.tolist(), least.tolist(), calls)
+        return {(names[i], self.clock): cost for i, cost in zip(present, costs, strict=True)}
 
     @property
     def left_out(self) -> float:
@@ -104,7 +120,9 @@ def step_costs(analysed: Analysed) -> StepCosts:
     operators = on_host.by(names, name, ~(repeats & (host.parent == np.arange(len(host)) - 1)))
     launching = on_device.by(names, at(name, device.operator, len(names) - 1))
     for (operator, clock), cost in launching.items():
-        operators[operator, clock] = Cost(cost.us, operators.get((operator, "host"), cost).calls)
+        operators[operator, clock] = cost._replace(
+            calls=operators.get((operator, "host"), cost).calls
+        )
 
     return StepCosts(
         phases=phases,

@@ -5,12 +5,18 @@ from tracekit.compare.statistics import exceeds
 from tracekit.wording import counted, size
 
 
-def judge(comparison: Comparison, percent: float) -> Gate:
+def judge(comparison: Comparison, percent: float, presumed: bool = False) -> Gate:
+    """Cases that are only `presumed` to correspond are not judged."""
     gate = Gate(percent=percent, outcome="passed", regressions=[], unjudged=[], notes=[])
     if not comparison.cases:
         gate.unjudged.append("No case is on both sides. Record the same scenarios and parameters.")
     gate.unjudged += [f"{s.path}: {s.reason}" for s in comparison.skipped if s.error]
-    for case in comparison.cases:
+    if presumed:
+        gate.unjudged.append(
+            f"No case matches: {comparison.cases[0].label} are different scenarios. Give them one "
+            "name, or name the two cases' folders."
+        )
+    for case in () if presumed else comparison.cases:
         _judge_time(case, comparison.tolerance, gate)
         _judge_memory(case, gate)
     if comparison.cases and (alone := len(comparison.only_before + comparison.only_after)):

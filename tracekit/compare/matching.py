@@ -4,18 +4,19 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Identity:
-    """A bare trace has no script or scenario, and its file's name as `name`."""
+    """A bare trace has no script or scenario. It and an unmodified script are `named_by_file`,
+    so their names say nothing of what they do."""
 
     name: str
     script: str | None
     scenario: str | None
     params: dict[str, Any]
+    named_by_file: bool = False
     rank: int | None = None
 
     @property
@@ -32,11 +33,6 @@ class Identity:
         words = [self.scenario, *(f"{name}={value}" for name, value in self.params.items())]
         return " ".join(words) + ("" if self.rank is None else f" rank {self.rank}")
 
-    @property
-    def is_named_by_its_file(self) -> bool:
-        """True of bare traces and unmodified scripts, whose names say nothing of what they do."""
-        return not self.params and self.scenario in (None, PurePath(self.script or "").stem)
-
 
 def _case(identity: Identity) -> Hashable:
     params = json.dumps(identity.params, sort_keys=True)
@@ -52,12 +48,13 @@ def match(
 ) -> list[tuple[int, int]]:
     """Pairs of positions, in the order of `after`. Nothing ambiguous is paired.
 
-    Sides of one case each are paired whatever their names, if the user has `chosen` them.
+    Sides of one case each are paired whatever their names and, if the user has `chosen` those
+    very cases, whatever their parameters.
     """
     keys: list[Callable[[Identity], Hashable]] = [_case_of_script, _case]
     if _is_one_case(before) and _is_one_case(after):
-        nameless = before[0].is_named_by_its_file and after[0].is_named_by_its_file
-        if chosen or nameless or not (before[0].script and after[0].script):
+        old, new = before[0], after[0]
+        if chosen or old.named_by_file or new.named_by_file or old.params == new.params:
             if len(before) == len(after) == 1:
                 return [(0, 0)]
             keys = [lambda identity: identity.rank]
@@ -70,6 +67,11 @@ def match(
                     groups[key(identity)][side].append(position)
         pairs |= {new[0]: old[0] for old, new in groups.values() if len(old) == len(new) == 1}
     return [(pairs[position], position) for position in sorted(pairs)]
+
+
+def is_presumed(before: Identity, after: Identity) -> bool:
+    """Whether a pair is of two scenarios that nothing but being alone brought together."""
+    return before.scenario != after.scenario and not (before.named_by_file or after.named_by_file)
 
 
 def _is_one_case(side: Sequence[Identity]) -> bool:

@@ -48,7 +48,17 @@ class Side:
 
 
 def load_side(path: Location) -> Side:
-    """Read a trace, a case, a run, or a folder of them. Raises if it holds nothing to compare."""
+    """As `read_side`, but raises if there is nothing to compare."""
+    side = read_side(path)
+    if not side.cases:
+        for skipped in sorted(side.skipped, key=lambda skipped: not skipped.error):
+            raise FileError(skipped.path, skipped.reason)
+        raise FileError(path, "holds no recorded case. Record one with `tracekit record`.")
+    return side
+
+
+def read_side(path: Location) -> Side:
+    """Read a trace, a case, a run, or a folder of them."""
     found = discover([path])
     side = Side(str(path), [], skipped=found.skipped)
     for source in found.sources:
@@ -59,10 +69,6 @@ def load_side(path: Location) -> Side:
     if found.sources or not found.skipped:
         _add_outcomes(side, {source.run for source in found.sources})
     side.chosen = not any(source.run for source in found.sources)
-    if not side.cases:
-        for skipped in sorted(side.skipped, key=lambda skipped: not skipped.error):
-            raise FileError(skipped.path, skipped.reason)
-        raise FileError(path, " ".join(["holds no recorded case.", *found.notes]))
     return side
 
 
@@ -84,6 +90,7 @@ def _measure(source: Source, root: str) -> Measured:
             script=summary.script,
             scenario=summary.scenario,
             params=summary.params,
+            named_by_file=not case or all(t.first_call_us is None for t in case.timings),
             rank=None if summary.world_size == 1 else summary.rank,
         ),
         path=source.path,

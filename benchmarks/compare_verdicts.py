@@ -1,0 +1,140 @@
+"""How often `tracekit compare` is right, on real runs with its default settings.
+
+    python benchmarks/compare_verdicts.py [--device cuda] [--log FILE] [--seconds N]
+
+Compares a training step with itself 20 times, and 20 times with a copy that also calls an
+operator sized to cost 10% of the step. With --log, a later run takes up where this one stopped.
+"""
+
+import argparse
+import json
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+REPEATS = 20
+SLOWDOWN = 0.10
+PLANTED = "aten::lgamma"
+SCRIPT = """
+import torch
+from torch import nn
+from tracekit import scenario
+
+@scenario()
+def mlp(device):
+    width, batch = (4096, 1024) if device.type == "cuda" else (256, 128)
+    layers = [nn.Linear(width, width), nn.GELU(), nn.Linear(width, width), nn.GELU()]
+    model = nn.Sequential(*layers, nn.Linear(width, 10)).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    x, y = torch.randn(batch, width, device=device), torch.randint(10, (batch,), device=device)
+    extra = torch.rand({elements}, device=device) + 3
+    result = torch.empty_like(extra)
+
+    def step():
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        if len(extra):
+            torch.lgamma(extra, out=result)
+
+    yield step
+"""
+
+
+def write_script(path: Path, elements: int) -> Path:
+    path.write_text(SCRIPT.format(elements=elements))
+    return path
+
+
+def calibrate(folder: Path, device: str) -> dict:
+    """Size the planted operator by the quickest of many alternating bursts, in this process."""
+    import torch
+
+    def step_of(elements: int):
+        script = write_script(folder / "calibration.py", elements)
+        return next(runpy.run_path(str(script))["mlp"](torch.device(device)))
+
+    def burst(step) -> float:
+        began = time.perf_counter()
+        for _ in range(3):
+            step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    def slowdown(elements: int) -> float:
+        steps = step_of(0), step_of(elements)
+        plain, planted = zip(*([burst(step) for step in steps] for _ in range(200)), strict=True)
+        return min(planted) / min(plain) - 1
+
+    large = 100_000_000 if device == "cuda" else 100_000
+    elements = round(large * SLOWDOWN / slowdown(large))
+    return {"kind": "calibration", "elements": elements, "slowdown": slowdown(elements)}
+
+
+def compare(kind: str, before: Path, after: Path, device: str) -> dict:
+    command = [sys.executable, "-m", "tracekit", "compare", before, after, "--device", device]
+    began = time.monotonic()
+    done = subprocess.run([*command, "--format", "json"], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    (case,) = json.loads(done.stdout)["cases"]
+    return {
+        "kind": kind,
+        **{name: case[name] for name in ("verdict", "ratio", "interval")},
+        "first": case["operators"][0]["name"],
+        "processes": len(case["after"]["process_us"]),
+        "seconds": round(time.monotonic() - began),
+        "load": round(os.getloadavg()[0], 1),
+    }
+
+
+def report(results: list[dict]) -> None:
+    same, planted = ([r for r in results if r["kind"] == kind] for kind in ("itself", "planted"))
+    alarms = sum(r["verdict"] in ("slower", "faster") for r in same)
+    caught = [r for r in planted if r["verdict"] == "slower"]
+    first = sum(r["first"] == PLANTED for r in caught)
+    print(f"with itself: {alarms} false alarms in {len(same)}")
+    print(f"planted: {len(caught)} of {len(planted)} caught, {first} with {PLANTED} ranked first")
+    for name, group in (("with itself", same), ("planted", planted)):
+        for figure in ("verdict", "processes"):
+            print(f"{name}, {figure}: {dict(Counter(r[figure] for r in group))}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--log", type=Path, help="keep the results here, and resume from them")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start none after this")
+    arguments = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    deadline = time.monotonic() + arguments.seconds
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        log = arguments.log or folder / "log.jsonl"
+        results = [*map(json.loads, log.read_text().splitlines())] if log.exists() else []
+
+        def add(result: dict) -> None:
+            results.append(result)
+            log.write_text("".join(json.dumps(r) + "\n" for r in results))
+            print(json.dumps(result), file=sys.stderr)
+
+        if not results:
+            add(calibrate(folder, arguments.device))
+        plain = write_script(folder / "plain.py", 0)
+        planted = write_script(folder / "planted.py", results[0]["elements"])
+        for kind, after in ([("itself", plain), ("planted", planted)] * REPEATS)[
+            len(results) - 1 :
+        ]:
+            if time.monotonic() < deadline:
+                add(compare(kind, plain, after, arguments.device))
+    report(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""In which order two scripts are timed, and when there have been enough processes."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tracekit.compare import statistics
+from tracekit.compare.statistics import Samples
+
+LOOKS = (6, 12, 24, 48)
+
+
+def orders(chance: random.Random) -> Iterator[tuple[int, int]]:
+    """Which side goes first in each turn: each once in two turns, so that drift cancels, and
+    shuffled, so that nothing periodic falls in step."""
+    while True:
+        yield from chance.sample([(0, 1), (1, 0)], 2)
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What the timings of `cases` cases, looked at up to `looks` times, are to settle."""
+
+    cases: int
+    looks: int
+    tolerance: float
+    fail_above: float | None
+
+    def is_met(self, before: Samples, after: Samples) -> bool:
+        if not (before and after):  # More processes would have no timings either.
+            return True
+        confidence = statistics.confidence_of_each(self.cases, self.looks)
+        interval = statistics.estimate(before, after, confidence, interleaved=True).interval
+        if interval is None or statistics.verdict(interval, self.tolerance) == "inconclusive":
+            return False
+        limit = self.fail_above
+        return limit is None or statistics.exceeds(interval, limit, self.tolerance) is not None

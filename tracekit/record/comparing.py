@@ -1,0 +1,162 @@
+"""Comparing two sides of any kind: scripts are recorded first, in turns."""
+
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tracekit.compare import Comparison, compare_sides
+from tracekit.compare.matching import match
+from tracekit.compare.rounds import LOOKS, Goal, orders
+from tracekit.compare.sides import Side, load_side
+from tracekit.compare.statistics import TOLERANCE
+from tracekit.errors import UsageError
+from tracekit.record.contender import Contender
+from tracekit.record.options import Options
+from tracekit.record.plan import PlannedCase
+from tracekit.record.ranks import rank_and_size
+from tracekit.record.revisions import Script, script_at, split_revision
+from tracekit.record.runner import check_choices
+from tracekit.wording import counted
+
+_TRACED_STEPS = 5
+_PATIENCE_SECONDS = 180
+_FURTHER_TRACES = 5
+_TRACING_SECONDS = 60
+
+Entry = tuple[Contender, PlannedCase]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Without `processes`, they are added until the verdict is settled. Without `keep`, a folder,
+    the recordings are discarded. `choices` are fields of `Options`; `tell` hears of progress."""
+
+    choices: dict[str, Any] = field(default_factory=dict)
+    processes: int | None = None
+    keep: Path | None = None
+    tolerance: float = TOLERANCE
+    fail_above: float | None = None
+    tell: Callable[[str], None] = lambda message: None
+
+    @property
+    def options(self) -> Options:
+        return Options(**{"steps": _TRACED_STEPS, **self.choices})
+
+
+def _is_script(side: str) -> bool:
+    return side.endswith(".py") and not Path(side).is_dir()
+
+
+def record_and_compare(before: str, after: str, request: Request) -> Comparison:
+    """Each side is a stored path, a script, or `REVISION:SCRIPT`."""
+    names = before, after
+    stored = {at: load_side(name) for at, name in enumerate(names) if not _is_script(name)}
+    if len(stored) == 2 and (request.choices or request.processes or request.keep):
+        raise UsageError(
+            "Neither side is a script, so nothing is recorded. Leave out the recording options."
+        )
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tracekit-")))
+        live = {at: _enter(names, at, request, scratch, stack) for at in (0, 1) if at not in stored}
+        cases = _shared_cases(live, stored, request.options) if live else []
+        looks = _looks(request, stored)
+        goal = Goal(len(cases), len(looks), request.tolerance, request.fail_above)
+        for entries in cases:
+            _time_case(entries, looks, goal, request.tell)
+        sides = stored | {at: script.side(bool(request.keep)) for at, script in live.items()}
+
+        def compare() -> Comparison:
+            return compare_sides(
+                sides[0],
+                sides[1],
+                tolerance=request.tolerance,
+                fail_above=request.fail_above,
+                interleaved=not stored,
+                looks=len(looks),
+            )
+
+        comparison = compare()
+        changed = [case for case in comparison.cases if case.verdict in ("slower", "faster")]
+        if stored or not changed:  # The best of several traces would not be a stored one's equal.
+            return comparison
+        for case in changed:
+            request.tell(f"{case.label}: {case.verdict}; tracing again to see why")
+            wanted = case.scenario, case.params
+            entries = next(e for e in cases if (e[1][1].scenario, e[1][1].params) == wanted)
+            _trace_further(entries, [sides[0], sides[1]], scratch / "traces")
+        return compare()
+
+
+def _enter(
+    names: tuple[str, str], at: int, request: Request, scratch: Path, stack: ExitStack
+) -> Contender:
+    if rank_and_size():
+        raise UsageError("Under torchrun, record each side with --processes, and compare the runs.")
+    which = ("before", "after")[at]
+    if revision := split_revision(names[at]):
+        script = script_at(*revision, scratch / f"{which}-revision")
+    else:
+        untouched = {"PYTHONDONTWRITEBYTECODE": "1"} if split_revision(names[1 - at]) else {}
+        script = Script(Path(names[at]), variables=untouched)
+    folder = (request.keep or scratch) / which
+    return Contender(names[at], script, folder, request.options, stack, request.tell)
+
+
+def _shared_cases(
+    live: dict[int, Contender], stored: dict[int, Side], options: Options
+) -> list[list[Entry]]:
+    """For each case that both sides have, what there is to record."""
+    identities = {at: [case.identity for case in side.cases] for at, side in stored.items()}
+    identities |= {at: script.identities() for at, script in live.items()}
+    check_choices([script.recorder for script in live.values()], options)
+    pairs = match(identities[0], identities[1])
+    columns = [
+        [(script, case) for case in script.narrow([pair[at] for pair in pairs])]
+        for at, script in live.items()
+    ]
+    return [list(entries) for entries in zip(*columns, strict=True)]
+
+
+def _looks(request: Request, stored: dict[int, Side]) -> tuple[int, ...]:
+    """The numbers of processes at which to stop, or see whether to."""
+    if request.processes:
+        return (request.processes,)
+    if stored:
+        return (max(1, *(len(case.processes) for side in stored.values() for case in side.cases)),)
+    return LOOKS
+
+
+def _time_case(
+    entries: list[Entry], looks: tuple[int, ...], goal: Goal, tell: Callable[[str], None]
+) -> None:
+    turns, began, done = orders(random.Random()), time.monotonic(), 0
+    for processes in looks:
+        tell(f"{entries[-1][1].name}: timing {counted(processes, 'process')} a side")
+        for _ in range(processes - done):
+            ordered = [entries[at] for at in next(turns) if at < len(entries)]
+            # Both take their turn, so that each side's failure is seen.
+            if not min([script.time(case) for script, case in ordered]):
+                return
+        done = processes
+        if done == looks[-1] or time.monotonic() - began > _PATIENCE_SECONDS:
+            return
+        if goal.is_met(*(script.samples(case) for script, case in entries)):
+            return
+
+
+def _trace_further(entries: list[Entry], sides: list[Side], scratch: Path) -> None:
+    """One process's page faults or busy neighbour can outweigh the change in its trace."""
+    deadline = time.monotonic() + _TRACING_SECONDS
+    for _ in range(_FURTHER_TRACES):
+        for (script, case), side in zip(entries, sides, strict=True):
+            for further in script.trace_again(case, scratch).cases:
+                for first in side.cases:
+                    if first.identity == further.identity:
+                        first.costs = first.costs.at_best(further.costs)
+        if time.monotonic() > deadline:
+            return

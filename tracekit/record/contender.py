@@ -1,0 +1,109 @@
+"""One script of a comparison, recorded on the spot."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from tracekit.compare.matching import Identity
+from tracekit.compare.sides import Side, process_samples, read_side
+from tracekit.record.messages import Stopped
+from tracekit.record.options import Options
+from tracekit.record.plan import PlannedCase
+from tracekit.record.revisions import Script
+from tracekit.record.runner import open_recorder
+from tracekit.record.scripts import ScriptRecorder
+from tracekit.store.case import CASE_FILE, Case, read_stored
+from tracekit.store.discover import Skipped
+from tracekit.store.runs import RunWriter
+
+
+class Contender:
+    """Runs a script's cases one process at a time, and remembers those that cannot go on."""
+
+    def __init__(
+        self,
+        name: str,
+        script: Script,
+        folder: Path,
+        options: Options,
+        stack: ExitStack,
+        tell: Callable[[str], None],
+    ) -> None:
+        self.name = name
+        self._script = script
+        self._tell = tell
+        self._stopped: dict[str, Stopped] = {}
+        self._timed: set[str] = set()
+        self._unrecorded: list[str] = []
+        directory = str(script.directory) if script.directory else None
+        options = msgspec.structs.replace(
+            options, directory=directory, stop_early=True, output_to_stderr=True
+        )
+        with self._environment():
+            self.recorder = stack.enter_context(open_recorder(script.path, folder, options))
+
+    def identities(self) -> list[Identity]:
+        with self._environment():
+            return [self._identity(case) for case in self.recorder.plan.cases]
+
+    def narrow(self, positions: list[int]) -> list[PlannedCase]:
+        """Leave out all the other cases, before the run begins."""
+        plan = self.recorder.plan
+        others = (case for at, case in enumerate(plan.cases) if at not in positions)
+        self._unrecorded = [self._identity(case).in_full for case in others]
+        plan.cases = [plan.cases[position] for position in positions]
+        return plan.cases
+
+    def time(self, case: PlannedCase) -> bool:
+        """One more process, and whether it went well. A case's first also traces."""
+        act = self.recorder.add_timing if case.name in self._timed else self.recorder.record
+        self._timed.add(case.name)
+        with self._environment():
+            stopped = act(case)
+        if stopped:
+            self._stopped[case.name] = stopped
+            if stopped.details:
+                self._tell(f"{self.name}: {case.name} {stopped.status}:\n{stopped.details}")
+        return stopped is None
+
+    def samples(self, case: PlannedCase) -> list[list[float]]:
+        return process_samples(read_stored(self.recorder.folder_of(case) / CASE_FILE, Case))
+
+    def trace_again(self, case: PlannedCase, scratch: Path) -> Side:
+        """Trace a case into a run apart, which leaves the stored timings as they were."""
+        run, self.recorder.run = self.recorder.run, RunWriter.create(scratch, [case.name])
+        try:
+            with self._environment():
+                self.recorder.record(case)
+            return read_side(self.recorder.run.folder)
+        finally:
+            self.recorder.run = run
+
+    def side(self, kept: bool) -> Side:
+        cases = read_side(self.recorder.run.folder).cases if self._timed else []
+        side = Side(self.name, cases, unrecorded=self._unrecorded)
+        for case in cases:
+            case.path = case.path if kept else None
+        for name, why in self._stopped.items():
+            reason = f"{name} {why.status}: {why.reason}"
+            side.skipped.append(Skipped(self.name, reason, error=why.status == "failed"))
+        return side
+
+    def _identity(self, case: PlannedCase) -> Identity:
+        unmodified = isinstance(self.recorder, ScriptRecorder)
+        return Identity(case.name, self._script.path.name, case.scenario, case.params, unmodified)
+
+    @contextmanager
+    def _environment(self) -> Iterator[None]:
+        """A recorder's processes inherit the variables of the moment."""
+        previous = {name: os.environ.get(name) for name in self._script.variables}
+        os.environ.update(self._script.variables)
+        try:
+            yield
+        finally:
+            for name, value in previous.items():
+                del os.environ[name]
+                os.environ.update({} if value is None else {name: value})
