@@ -8,7 +8,7 @@ import math
 import torch
 from torch import nn
 
-from tracekit import phase, scenario, skip
+from tracekit import phase, scenario
 
 
 class TailDropout(nn.Module):
@@ -42,22 +42,20 @@ def exponential_scale(kept):
 @scenario(
     layer=["Dropout", "TailDropout"],
     mode=["train", "eval"],
-    requires_grad=[False, True],
-    backward=[False, True],
-    compiled=[False, True],
+    grad=["off", "required", "backward"],
+    run=["eager", "compiled"],
     p=0.5,
     rows=1024,
     features=512,
     baseline={"layer": "Dropout"},
 )
-def dropout(device, layer, mode, requires_grad, backward, compiled, p, rows, features):
-    if backward and not requires_grad:
-        skip("backward needs gradients")
+def dropout(device, layer, mode, grad, run, p, rows, features):
+    """`grad` says whether the input requires a gradient, and whether that is then taken."""
     module = {"Dropout": nn.Dropout, "TailDropout": TailDropout}[layer](p).train(mode == "train")
-    if compiled:
+    if run == "compiled":
         module = torch.compile(module)
-    x = torch.randn(rows, features, device=device, requires_grad=requires_grad)
-    if not backward:
+    x = torch.randn(rows, features, device=device, requires_grad=grad != "off")
+    if grad != "backward":
         yield lambda: module(x)
         return
 

@@ -306,16 +306,17 @@ def test_watched_compiled_code_shows_its_products():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("mode", "macs"), [("default", FIRST + LAST), ("reduce-overhead", None)])
+@pytest.mark.parametrize(("mode", "macs"), [("default", 256**3), ("reduce-overhead", None)])
 def test_watched_inductor_code_on_cuda(mode, macs):
-    model, x = torch.compile(mlp().cuda(), mode=mode), X.cuda()
+    model = torch.compile(nn.Sequential(nn.Linear(256, 256), nn.GELU()).cuda(), mode=mode)
+    x = torch.ones(256, 256, device="cuda")
     for _ in range(3):
         model.zero_grad()
         model(x).sum().backward()
     model.zero_grad()
     with counting_cost(Discovered()) as cost:
         model(x).sum().backward()
-    assert cost.forward_macs == (macs and pytest.approx(macs, rel=0.25))
+    assert cost.forward_macs == macs
 
 
 def test_watched_code_that_hides_its_products_is_unknown():

@@ -1,5 +1,6 @@
 """The bundled scenarios against published figures. The meta device gives shapes without work."""
 
+import json
 from contextlib import contextmanager
 
 import pytest
@@ -10,7 +11,6 @@ from torch import nn
 from scenarios import adapters, cnn, inference, tail_dropout, vit_lora
 from tracekit.record.cost import count_cost
 from tracekit.record.modules import discover
-from tracekit.scenario import Skipped
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -90,15 +90,16 @@ def test_tail_dropout_s_cut_is_exponential():
 @pytest.mark.parametrize("layer", ["Dropout", "TailDropout"])
 @pytest.mark.parametrize("mode", ["train", "eval"])
 def test_the_dropout_grid(layer, mode):
-    case = {"layer": layer, "mode": mode, "compiled": False}
-    with running(tail_dropout.dropout, CPU, requires_grad=False, backward=False, **case) as step:
-        dropped = (step() == 0).float().mean().item()
-    assert dropped == pytest.approx(0.5 if mode == "train" else 0, abs=0.1)
-    assert (
-        cost_of(tail_dropout.dropout, requires_grad=True, backward=True, **case).backward_macs == 0
-    )
-    with pytest.raises(Skipped):
-        cost_of(tail_dropout.dropout, requires_grad=False, backward=True, **case)
+    case = {"layer": layer, "mode": mode, "run": "eager"}
+    for grad in ("off", "required"):
+        with running(tail_dropout.dropout, CPU, grad=grad, **case) as step:
+            out = step()
+        assert out.shape == (1024, 512)
+        assert out.requires_grad == (grad == "required")
+        dropped = (out == 0).float().mean().item()
+        assert dropped == pytest.approx(0.5 if mode == "train" else 0, abs=0.1)
+    cost = cost_of(tail_dropout.dropout, grad="backward", **case)
+    assert cost.backward_flops == (1024 * 512 if mode == "train" else 0)
 
 
 def test_tail_dropout_compiles_whole():
@@ -136,3 +137,14 @@ def test_inference_costs_what_torchvision_publishes(model):
     assert round(cost.forward_macs / 2e9, 3) == published["_ops"]
     assert cost.backward_macs is None
     assert cost.uncounted_operators == {}
+
+
+def test_a_bundled_scenario_records_and_exports_its_samples(cli, tmp_path):
+    narrowed = ["--set", "model=resnet18", "--set", "image=64", "--device", "cpu"]
+    cli("record", cnn.__file__, *narrowed, "--out", tmp_path)
+    (trace,) = json.loads(cli("summarize", tmp_path, "--format", "json").stdout)["traces"]
+    assert trace["model"]["parameters"] == 11_689_512
+    assert trace["backward_forward"]["wall"] > 0
+    assert "layer4.1.conv2" in [module["path"] for module in trace["modules"]]
+    samples = cli("summarize", tmp_path, "--format", "csv", "--table", "samples").stdout
+    assert samples.count("backward") >= 10

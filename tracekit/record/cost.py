@@ -11,6 +11,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey
+from torch._C._autograd import _get_sequence_nr
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -104,13 +105,13 @@ class _Ledger(Watcher):
             caller.ignored or isinstance(module, self._ignore),
         )
         self._called |= owners.paths
-        first_node = torch._C._autograd._get_sequence_nr()
+        first_node = _get_sequence_nr()
         self._stack.append(owners)
         try:
             result = call()
         finally:
             self._stack.pop()
-        self._claim_nodes(result, first_node, owners)
+        self._claim_nodes(result, range(first_node, _get_sequence_nr()), owners)
         return result
 
     @contextmanager
@@ -123,13 +124,13 @@ class _Ledger(Watcher):
         with nullcontext() if can_watch else _disable_current_modes():
             yield
 
-    def _claim_nodes(self, result: object, first_node: int, owners: _Owners) -> None:
+    def _claim_nodes(self, result: object, numbers: range, owners: _Owners) -> None:
         """Tag the autograd nodes that a call made, unless a call inside it already has."""
         pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(result)]
         seen = set()
         while pending:
             node = pending.pop()
-            if node is not None and node not in seen and node._sequence_nr() >= first_node:
+            if node is not None and node not in seen and node._sequence_nr() in numbers:
                 seen.add(node)
                 node.metadata.setdefault(self._tag, owners)
                 pending += [source for source, _ in node.next_functions]
@@ -152,7 +153,8 @@ class _Ledger(Watcher):
         tensors = list(tensors_in(args))
         if owners.ignored or (not backward and self._is_bookkeeping(tensors, work)):
             return
-        self._parameters |= {id(t): t for t in tensors if isinstance(t, nn.Parameter)}
+        if not backward and not owners.paths:  # In a module these could be FSDP's gathered copies.
+            self._parameters |= {id(t): t for t in tensors if isinstance(t, nn.Parameter)}
         if work is None:
             self._uncounted[name] += 1
             return

@@ -43,7 +43,7 @@ _FREE = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d
     _pack_padded_sequence _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned
     to_padded_tensor sym_size sym_stride sym_numel sym_storage_offset size stride dim numel
-    is_contiguous sort topk histc bincount
+    is_contiguous sort topk histc bincount _foreach_copy
 """
 _FREE_NAMESPACES = {"profiler", "prim", "c10d", "_c10d_functional", "fsdp", "inductor"}
 

@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from torch.random import fork_rng
 from torch.utils._pytree import tree_map_only
 
+from tracekit import wording
 from tracekit.errors import TracekitError, UsageError
 from tracekit.record.cost import count_cost, tensors_in
 from tracekit.record.modules import Discovered, name_modules, storages
 from tracekit.record.profiler import new_profiler, operators_unrecorded
 from tracekit.record.timing import WARMUPS, Step, Stopwatch
+from tracekit.report import units
 from tracekit.report.escape import printable
 from tracekit.store.case import ModelCost
 
@@ -71,33 +73,22 @@ class Profile:
         if cost.backward_macs is not None:
             rows["backward"] = _arithmetic(cost.backward_macs, cost.backward_flops)
         if self.samples_us:
-            spread = statistics.stdev(self.samples_us) if len(self.samples_us) > 1 else None
-            rows["latency"] = (
-                f"{_duration(self.latency_us)} "
-                f"({self.statistic} of {len(self.samples_us)}, std {_duration(spread)})"
-            )
+            basis = f"{self.statistic} of {len(self.samples_us)}"
+            if len(self.samples_us) > 1:
+                basis += f", std {units.time(statistics.stdev(self.samples_us))}"
+            rows["latency"] = f"{units.time(self.latency_us)} ({basis})"
         if self.peak_bytes is not None:
-            rows["peak memory"] = _size(self.peak_bytes)
+            rows["peak memory"] = wording.size(self.peak_bytes)
         if cost.uncounted_operators:
             rows["not counted"] = ", ".join(cost.uncounted_operators)
         lines = [f"  {label:<13}{printable(value)}" for label, value in rows.items()]
         return "\n".join([f"{self.model} on {self.device}", *lines])
 
 
-def _scaled(value: float | None, *, step: int, units: tuple[str, ...]) -> str:
-    if value is None:
-        return "unknown"
-    power = sum(value >= step**power for power in range(1, len(units)))
-    return f"{value / step**power:.4g}{units[power]}"
-
-
-_count = partial(_scaled, step=1000, units=("", " k", " M", " G", " T", " P"))
-_duration = partial(_scaled, step=1000, units=(" µs", " ms", " s"))
-_size = partial(_scaled, step=1024, units=(" B", " KiB", " MiB", " GiB", " TiB"))
-
-
 def _arithmetic(macs: int | None, flops: int | None) -> str:
-    return f"{_count(macs)} MACs, {_count(flops)} FLOPs"
+    if macs is None:
+        return "unknown"
+    return f"{units.metric(macs, 'MACs')}, {units.metric(flops, 'FLOPs')}"
 
 
 def profile(
