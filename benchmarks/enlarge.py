@@ -1,6 +1,6 @@
 """Make a large trace by playing a real one many times over, in its own layout.
 
-    python benchmarks/enlarge.py SOURCE TARGET MEGABYTES
+python benchmarks/enlarge.py SOURCE TARGET MEGABYTES
 """
 
 import gzip

@@ -35,3 +35,17 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture
+def summarized(tmp_path):
+    """Summarizes a built trace, or a trace's text, and returns the JSON's entry for it."""
+    from tests.build import summary_of
+
+    def run(trace, **options):
+        text = trace if isinstance(trace, str | bytes) else trace.text()
+        path = tmp_path / "built.json"
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        return summary_of(path, **options)
+
+    return run

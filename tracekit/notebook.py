@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 
 from tracekit.analysis.hardware import Peaks
 from tracekit.api import Options, cache, combine
@@ -28,7 +29,7 @@ def load(
     scheduler: str | None = None,
 ) -> "Loaded":
     """Read traces, folders or URLs. Raises if none can be read; `skipped` lists the others."""
-    found = discover(map(os.fspath, paths), all_runs=all_runs)
+    found = discover([os.fspath(path) for path in paths], all_runs=all_runs)
     options = Options(by_shape=True, peaks=Peaks(peak_tflops, peak_gbps))
     if scheduler:
         results = reduce_all(found.sources, options, for_job=True, scheduler=scheduler)
@@ -103,9 +104,8 @@ class Loaded:
         paths = pd.CategoricalDtype([source.path for source, _ in self._read])
         for number, (source, _) in enumerate(self._read):
             frame = make(cache.analysed(source))
-            frame.insert(
-                0, "trace", pd.Categorical.from_codes([number], dtype=paths).repeat(len(frame))
-            )
+            codes = np.full(len(frame), number)
+            frame.insert(0, "trace", pd.Series(pd.Categorical.from_codes(codes, dtype=paths)))
             if "parent" in frame:
                 frame["parent"] += rows
             rows += len(frame)
@@ -124,5 +124,5 @@ def _frame(rows: list[dict[str, Any]]) -> "DataFrame":
 
     frame = pd.DataFrame(rows)
     # A column that is unknown throughout would otherwise hold objects, and refuse arithmetic.
-    unknown = [name for name in frame if name.endswith("_us") and frame[name].isna().all()]
+    unknown = [name for name in frame if str(name).endswith("_us") and frame[name].isna().all()]
     return frame.astype(dict.fromkeys(unknown, float))

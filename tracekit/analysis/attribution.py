@@ -88,7 +88,7 @@ class Attribution:
             phase_of_name[name] = names.index(text)
         mark = arrays.nearest(host.parent, is_mark)
         # A GPU's backward pass runs on autograd's thread while the caller waits inside its mark.
-        for track in np.unique(host.track[is_mark]).tolist():
+        for track in arrays.distinct(host.track[is_mark]).tolist():
             rows = np.flatnonzero((mark < 0) & (self.inferred_phase == BACKWARD))
             rows = rows[host.track[rows] != track]
             mark[rows] = at(mark, host.containing(np.full(len(rows), track), host.start[rows]), -1)

@@ -99,7 +99,7 @@ def _devices(events: Attribution) -> dict[int | str, Array]:
     """Which device events each device ran."""
     track = events.trace.device.track
     process = [process for process, _ in events.trace.tracks]
-    used = dict.fromkeys(process[index] for index in np.flatnonzero(np.bincount(track)).tolist())
+    used = dict.fromkeys(process[index] for index in arrays.distinct(track).tolist())
     return {number: np.array([p == number for p in process])[track] for number in used}
 
 

@@ -77,7 +77,7 @@ def count_work(trace: Trace) -> Counted | None:
     return Counted(rows, np.array(numbers)[call], list(kinds)) if has_shapes else None
 
 
-def efficiency(trace: Trace, counted: Counted, gpu: str, peaks: Peaks) -> list[Efficiency]:
+def efficiency(trace: Trace, counted: Counted, gpus: list[str], peaks: Peaks) -> list[Efficiency]:
     """Costliest first. Where there is device work, calls that launched none are left out."""
     host, device = trace.host, trace.device
     rows, count = counted.rows, len(counted.kinds)
@@ -91,6 +91,7 @@ def efficiency(trace: Trace, counted: Counted, gpu: str, peaks: Peaks) -> list[E
     calls, total, accelerated = (
         sum_by(counted.kind, values, count) for values in (time > 0, time, on_tensor_cores)
     )
+    gpu = gpus[0] if len(gpus) == 1 else ""
     result = []
     for index in arrays.largest(total):
         if not (kind := counted.kinds[index]):

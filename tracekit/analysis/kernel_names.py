@@ -37,7 +37,7 @@ _CLASSES = [
     (KernelClass.ELEMENT_WISE, "elementwise|multi_tensor_apply|dropout|^triton_(poi|for)|catarray"),
 ]
 _TENSOR_CORES = re.compile(
-    r"[hsi](?:884|1688|16816|16832|8816)|[hiwgu]mma|tensorop|tensor\d+x|nvjet|tf32|_MI\d+x|flash|fmha"
+    r"[hsi](?:884|1688|16816|16832|8816)|[hiwgux]mma|tensorop|tensor\d+x|nvjet|tf32|_MI\d+x|flash|fmha"
 )
 _NO_TENSOR_CORES = re.compile(r"ffma|simt|[sch]gemm|scudnn|gemv|gemmSN|gemmk1|[dw]grad\w*_engine")
 _BRACKETS = re.compile(r"[<>()]")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.analysis.attribution import BACKWARD, Attribution
+from tracekit.analysis.attribution import BACKWARD, NODE_PREFIX, Attribution
 from tracekit.marks import MODULE_PREFIX
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at
@@ -82,7 +82,8 @@ def _forward_operators(events: Attribution) -> Array:
     """For each host row inside an autograd node, the forward operator that made the node."""
     host, is_node = events.trace.host, events.is_node
     in_backward = events.inferred_phase == BACKWARD
-    wrappers = np.flatnonzero(is_node & ~at(is_node, host.parent, False))
+    is_wrapper = events.starting(NODE_PREFIX) | (is_node & ~at(is_node, host.parent, False))
+    wrappers = np.flatnonzero(is_wrapper)
     makers = np.flatnonzero((host.sequence >= 0) & ~is_node)
     # Numbers are per thread. Only nodes nested in another, as in reentrant checkpointing, can
     # have been made during the backward pass.
@@ -95,8 +96,6 @@ def _forward_operators(events: Attribution) -> Array:
     )
     maker = np.full(len(host), -1, np.int32)
     maker[wrappers] = at(makers, found, -1)
-    is_wrapper = np.zeros(len(host), bool)
-    is_wrapper[wrappers] = True
     wrapper = arrays.nearest(host.parent, is_wrapper)
     forward, node = events.trace.flows
     linked = wrapper[node] >= 0

@@ -149,7 +149,7 @@ def _backward_passes(events: Attribution) -> tuple[Array, Array]:
     rows = rows[events.inferred_phase[rows] <= OPTIMIZER]
     # Threads that neither feed autograd nor update weights, such as pin_memory's, end no pass.
     trains = (host.sequence[rows] >= 0) | (events.inferred_phase[rows] != FORWARD)
-    rows = rows[np.isin(host.track[rows], host.track[rows[trains]])]
+    rows = rows[np.isin(host.track[rows], host.track[rows[trains]], kind="table")]
     rows = rows[np.argsort(host.start[rows], kind="stable")]
     edges = np.diff((events.inferred_phase[rows] == BACKWARD).astype(np.int8), prepend=0, append=0)
     return host.start[rows[edges[:-1] == 1]], host.end[rows[edges[1:] == -1]]

@@ -23,6 +23,7 @@ def reduce_on_cluster(
     """Dask hands a dead worker's files to the others. Local paths must be on a shared disk."""
     try:
         from distributed import Client, KilledWorker, as_completed
+        from distributed.comm import resolve_address
     except ImportError as error:
         raise TracekitError(
             "--scheduler needs Dask. Install tracekit's `cluster` extra."
@@ -33,7 +34,9 @@ def reduce_on_cluster(
     ]
     results: dict[int, Any] = {}
     try:
-        with Client(address, timeout=_CONNECT_SECONDS, set_as_default=False) as client:
+        with Client(
+            resolve_address(address), timeout=_CONNECT_SECONDS, set_as_default=False
+        ) as client:
             client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
             futures = client.map(reduce, located, pure=False)
             position = {future.key: index for index, future in enumerate(futures)}

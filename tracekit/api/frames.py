@@ -93,4 +93,4 @@ def _places(trace: Trace, track: Array) -> dict[str, Any]:
 def _labels(texts: Sequence[str | None], codes: Array) -> Any:
     """A categorical column. Texts may repeat, and code -1 is missing."""
     numbers, distinct = pd.factorize(np.array(texts, object))
-    return pd.Categorical.from_codes(at(numbers, codes, -1), distinct)
+    return pd.Categorical.from_codes(at(numbers, codes, -1), pd.Index(distinct))

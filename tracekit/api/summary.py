@@ -132,8 +132,8 @@ class Analysed:
             kernels=kernels(events),
             modules=by_module,
             folded_modules=fold(by_module),
-            efficiency=work and efficiency(trace, work, "".join(device.names[:1]), options.peaks),
-            efficiency_uncounted=work and work.uncounted(trace),
+            efficiency=efficiency(trace, work, device.names, options.peaks) if work else None,
+            efficiency_uncounted=work.uncounted(trace) if work else None,
         )
 
     def _modules(self, work: Counted | None) -> list[Module]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -61,7 +62,8 @@ def tell(problems: list[Block]) -> None:
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
     """Takes shares of 1. The bar appears only in a terminal, and only if the work takes a while."""
-    began, bars = time.monotonic(), []
+    began = time.monotonic()
+    bars: list[Any] = []
     with ExitStack() as stack:
 
         def update(share: float) -> None:

@@ -91,7 +91,8 @@ def command(
         summary = summarize(
             paths, options, all_runs=all_runs, scheduler=scheduler, progress=progress
         )
-    out.refuse_overwriting(output, [*paths, *(trace.path for trace in summary.traces)])
+    unreadable = [skipped.path for skipped in summary.skipped if skipped.error]
+    out.refuse_overwriting(output, [*paths, *unreadable, *(trace.path for trace in summary.traces)])
     if summary.traces or form == "json":
         out.emit(_render(summary, form, View(sections, top, unfold), table), output)
     out.tell(text.problems(summary))
@@ -126,6 +127,10 @@ def _render(summary: "Summary", form: str, view: "View", table: str) -> str | by
         return blocks.as_markdown(text.report(summary, view) + text.problems(summary))
     if form == "json":
         return data.as_json(summary)
+    if form == "html":
+        from tracekit.report import html
+
+        return html.render(summary)
     from tracekit.api import tables
 
     return data.as_csv(tables.table(summary, table))

@@ -88,7 +88,7 @@ def _table_lines(block: Table, width: int) -> list[str]:
     widths = [max(map(_width, column)) for column in columns]
     labels = list(range(block.labels))
     least = min(
-        sum(widths[i] + len(_GAP) for i in labels), _NARROWEST_NAME * len(labels), width // 2
+        sum(widths[i] + len(_GAP) for i in labels), _NARROWEST_NAME * len(labels), width * 2 // 3
     )
     groups: list[list[int]] = [[]]
     for index in range(block.labels, len(columns)):

@@ -54,7 +54,7 @@ def job_report(job: "Job", view: View) -> list[Block]:
                 "step": lambda row: time(row.step_us),
                 "waiting": lambda row: time(row.wait_us),
                 **{
-                    name: lambda row, name=name: time(row.phase_us[name])  # type: ignore[misc]
+                    name: lambda row, name=name: time(row.phase_us[name])
                     for name in job.per_rank[0].phase_us
                 },
             },

@@ -1,9 +1,10 @@
 """A scenario's cases side by side."""
 
 from collections.abc import Callable
-from functools import partial
 
-from tracekit.analysis.timing import UPDATE
+from tracekit.analysis.attribution import PHASES
+from tracekit.analysis.memory import Memory
+from tracekit.analysis.timing import UPDATE, StepTiming
 from tracekit.api import TraceSummary
 from tracekit.api.scenarios import CaseRow, Scenario
 from tracekit.report import units
@@ -11,61 +12,85 @@ from tracekit.report.blocks import Block, Heading, Paragraph, table
 from tracekit.report.units import metric, percent, size, time, times
 from tracekit.wording import counted
 
-_Cell = Callable[[CaseRow], str | None]
+_Row = tuple[CaseRow, TraceSummary]
+_Cell = Callable[[_Row], str | None]
 
 
 def scenario_table(scenario: Scenario, traces: dict[str, TraceSummary]) -> list[Block]:
-    def of(cell: Callable[[TraceSummary], str | None]) -> _Cell:
-        return lambda case: cell(traces[case.path])
-
-    def phase(name: str, trace: TraceSummary) -> str | None:
-        phases = trace.timing.phase_us if trace.timing else {}
-        return units.spread(phases.get(name)) if len(phases) > 1 else None
-
-    cases = [traces[case.path] for case in scenario.cases]
+    rows = [(case, traces[case.path]) for case in scenario.cases]
     varying = [a for a in scenario.axes if len({repr(c.values[a]) for c in scenario.cases}) > 1]
-    name: dict[str, _Cell] = {
-        " ".join(varying) or "case": lambda case: (
-            " ".join(str(case.values[axis]) for axis in varying) or scenario.scenario
-        )
-    }
-    trainable = {
-        "trainable": of(lambda t: t.model and metric(t.model.trainable_parameters or None))
-    }
-    differs = len({case.model and case.model.trainable_parameters for case in cases}) > 1
-    phases = dict.fromkeys(p for case in cases if case.timing for p in case.timing.phase_us)
-    columns: dict[str, _Cell] = {
-        "step": of(lambda t: t.timing and units.spread(t.timing.step_us)),
-        "median": of(lambda t: t.timing and time(t.timing.step_us.median)),
-        "speed-up": lambda case: "baseline" if case.is_baseline else times(case.speedup),
-        "bwd/fwd": of(lambda t: f"{r:.2f}" if (r := t.backward_forward.leading) else None),
-        "peak": of(lambda t: t.main_memory and size(t.main_memory.peak_allocated_bytes)),
-        **(trainable if differs else {}),
-        "profiler": of(lambda t: t.timing and _signed(t.timing.profiler_overhead)),
-        "compiling": of(lambda t: t.timing and time(t.timing.compile_us)),
-    }
-    by_phase = {p: of(partial(phase, p)) for p in phases if p not in (UPDATE, "other")}
-    if UPDATE in phases and scenario.baseline:
-        by_phase |= {
-            "bwd+opt": of(partial(phase, UPDATE)),
-            "its speed-up": lambda case: times(case.phase_speedups.get(UPDATE)),
-            "its peak": of(
-                lambda t: t.main_memory and size(t.main_memory.phase_peak_bytes.get(UPDATE))
-            ),
-        }
-    if len({case.model and case.model.parameters for case in cases}) > 1 and not scenario.baseline:
-        by_phase |= {
-            "parameters": of(lambda t: t.model and metric(t.model.parameters or None)),
-            "fwd MACs": of(lambda t: t.model and metric(t.model.forward_macs or None)),
-        }
     fixed = {a: scenario.cases[0].values[a] for a in scenario.axes if a not in varying}
     constants = units.values(fixed | scenario.constants)
+    names = {axis: _value(axis) for axis in varying} or {"case": lambda row: scenario.scenario}
+    adapts = _trainable_differs(scenario, rows)
+    further = _phase_columns(rows, with_update=adapts)
+    if (
+        len({trace.model.parameters for _, trace in rows if trace.model}) > 1
+        and not scenario.baseline
+    ):
+        further |= {"parameters": _cost("parameters"), "fwd MACs": _cost("forward_macs")}
+    main = _step_columns() | ({"trainable": _cost("trainable_parameters")} if adapts else {})
+    (further or main)["profiler"] = _timing(lambda timing: _signed(timing.profiler_overhead))
+    (further or main)["compiling"] = _timing(lambda timing: time(timing.compile_us))
     blocks: list[Block] = [Heading(scenario.scenario + (f" ({constants})" if constants else ""))]
-    blocks += table(scenario.cases, name | columns)
-    blocks += _averages(scenario)
-    if any(cell(case) for cell in by_phase.values() for case in scenario.cases):
-        blocks += table(scenario.cases, name | by_phase)
-    return blocks
+    blocks += _titled(rows, names, main) + _averages(scenario)
+    return blocks + (_titled(rows, names, further) if further else [])
+
+
+def _titled(rows: list[_Row], names: dict[str, _Cell], figures: dict[str, _Cell]) -> list[Block]:
+    """An axis may be called `step` or `peak` too."""
+    names = {name + "=" * (name in figures): cell for name, cell in names.items()}
+    return table(rows, names | figures, labels=len(names))
+
+
+def _value(axis: str) -> _Cell:
+    return lambda row: str(row[0].values[axis])
+
+
+def _timing(cell: Callable[[StepTiming], str | None]) -> _Cell:
+    return lambda row: cell(row[1].timing) if row[1].timing else None
+
+
+def _memory(pick: Callable[[Memory], int | None]) -> _Cell:
+    return lambda row: size(pick(row[1].main_memory)) if row[1].main_memory else None
+
+
+def _cost(field: str) -> _Cell:
+    return lambda row: metric(getattr(row[1].model, field, None))
+
+
+def _trainable_differs(scenario: Scenario, rows: list[_Row]) -> bool:
+    """Whether any case trains other parameters than its baseline, as an adapter does."""
+    counts: dict[str, set[int]] = {}
+    for case, trace in rows:
+        if trace.model and scenario.baseline:
+            shared = [value for axis, value in case.values.items() if axis not in scenario.baseline]
+            counts.setdefault(repr(shared), set()).add(trace.model.trainable_parameters)
+    return any(len(found) > 1 for found in counts.values())
+
+
+def _step_columns() -> dict[str, _Cell]:
+    return {
+        "step": _timing(lambda timing: units.spread(timing.step_us)),
+        "median": _timing(lambda timing: time(timing.step_us.median)),
+        "speed-up": lambda row: "baseline" if row[0].is_baseline else times(row[0].speedup),
+        "bwd/fwd": lambda row: f"{r:.2f}" if (r := row[1].backward_forward.leading) else None,
+        "peak": _memory(lambda memory: memory.peak_allocated_bytes),
+    }
+
+
+def _phase_columns(rows: list[_Row], *, with_update: bool) -> dict[str, _Cell]:
+    def phase(name: str) -> _Cell:
+        return _timing(lambda timing: units.spread(timing.phase_us.get(name)))
+
+    timed = {name for _, trace in rows if trace.timing for name in trace.timing.phase_us}
+    shown = [name for name in PHASES[:-1] if name in timed] + sorted(timed - {*PHASES, UPDATE})
+    columns = {name: phase(name) for name in shown}
+    if with_update and UPDATE in timed:
+        columns["bwd+opt"] = phase(UPDATE)
+        columns["its speed-up"] = lambda row: times(row[0].phase_speedups.get(UPDATE))
+        columns["its peak"] = _memory(lambda memory: memory.phase_peak_bytes.get(UPDATE))
+    return columns if len(columns) > 1 else {}
 
 
 def _signed(share: float | None) -> str | None:

@@ -53,7 +53,7 @@ def report(summary: Summary, view: View = View()) -> list[Block]:  # noqa: B008
 def _slowest_operators(cases: list[TraceSummary], view: View) -> list[Block]:
     slowest = max(cases, key=lambda case: case.timing.step_us.median if case.timing else 0)
     title = f"Slowest case, over {counted(slowest.steps or 1, 'traced step')}: {slowest.label}"
-    return [Paragraph(title, apart=True), *trace_sections.operators(slowest, view, brief=4)]
+    return [Paragraph(title, apart=True), *trace_sections.operators(slowest, view, brief=4)[:1]]
 
 
 def _side_by_side(traces: list[TraceSummary], view: View) -> list[Block]:
@@ -69,7 +69,9 @@ def _side_by_side(traces: list[TraceSummary], view: View) -> list[Block]:
             "bwd/fwd": lambda t: (
                 f"{r.leading:.2f} {r.basis}" if (r := t.backward_forward).leading else None
             ),
-            "peak": lambda t: t.main_memory and units.size(t.main_memory.peak_allocated_bytes),
+            "peak": lambda t: units.size(
+                t.main_memory.peak_allocated_bytes if t.main_memory else None
+            ),
         },
     )
     hint = Paragraph("Name one trace for its report, or add --show operators.")

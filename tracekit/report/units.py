@@ -38,8 +38,10 @@ def metric(number: float | None, unit: str = "") -> str | None:
 
 def spread(samples: Spread | None) -> str | None:
     """Mean ± standard deviation, both in the mean's unit."""
-    if samples is None or samples.std is None:
-        return samples and wording.duration(samples.mean)
+    if samples is None:
+        return None
+    if samples.std is None:
+        return wording.duration(samples.mean)
     mean, unit = wording.duration(samples.mean).split()
     std = samples.std / {"µs": 1, "ms": 1e3, "s": 1e6}[unit]
     return f"{mean} ± {std:.{len(mean.partition('.')[2])}f} {unit}"

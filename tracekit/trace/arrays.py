@@ -23,6 +23,11 @@ def sum_by(groups: Array, values: Array, count: int) -> Array:
     return np.bincount(groups, values, count).astype(np.int64)
 
 
+def distinct(indices: Array) -> Array:
+    """The different values among small non-negative ones, in order. Quicker than `np.unique`."""
+    return np.flatnonzero(np.bincount(indices, minlength=1))
+
+
 def combine(groups: Array, times: Array) -> Array:
     """One key that sorts by group and then by time."""
     if not len(times):

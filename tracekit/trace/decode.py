@@ -23,7 +23,6 @@ _EXACT_FLOAT_US = 1 << 43
 _LARGEST_US = (1 << 62) // 1000
 _FLOW_CATEGORIES = ("fwdbwd", "forward_backward")
 _INSTANTS = {MEMORY: Kind.MEMORY, OUT_OF_MEMORY: Kind.MEMORY, "Record Window End": Kind.WINDOW_END}
-_MEMORY_FIELDS = ("index", "size", "address", "allocated", "reserved", "device_type", "device_id")
 _detail_values = attrgetter(*DETAIL_FIELDS.values())
 
 
@@ -105,17 +104,19 @@ class Decoder:
         events, used = self._decode(piece)
         span = used.span
         self._add_spans([e for e in events if type(e) is span], used.time)
-        instants, flows = used.instants, (used.flow_start, used.flow_end)
-        others = [e for e in events if type(e) is not span]
-        named = [e for e in others if type(e) in instants and e.name in _INSTANTS]
+        others = [e for e in events if type(e) is not span and e.cat != "ac2g"]
+        named = [e for e in others if type(e) in used.instants and e.name in _INSTANTS]
         self._add_memory([e for e in named if _INSTANTS[e.name] is Kind.MEMORY], used.time)
         ends = [e for e in named if _INSTANTS[e.name] is Kind.WINDOW_END]
         self._add_points(ends, Kind.WINDOW_END, used.time, [0] * len(ends))
-        if "id" in used.flow_start.__struct_fields__:
-            for flow, kind in zip(flows, (Kind.FORWARD_FLOW, Kind.BACKWARD_FLOW), strict=True):
-                links: list[Any] = [e for e in others if type(e) is flow]
-                links = [e for e in links if e.cat in _FLOW_CATEGORIES]
-                self._add_points(links, kind, used.time, [e.id for e in links])
+        flows = [e for e in others if e.cat in _FLOW_CATEGORIES]
+        for phase, kind in (
+            (used.flow_start, Kind.FORWARD_FLOW),
+            (used.flow_end, Kind.BACKWARD_FLOW),
+        ):
+            links: list[Any] = [e for e in flows if type(e) is phase]
+            links = [e for e in links if type(e.id) is int]
+            self._add_points(links, kind, used.time, [e.id for e in links])
 
     def finish(self) -> Part:
         tables = {
@@ -126,9 +127,8 @@ class Decoder:
 
     def _decode(self, piece: bytes) -> tuple[list[Any], Schema]:
         """Decode times in the cheapest type that keeps them exact."""
-        flows = b'"fwdbwd"' in piece or b'"forward_backward"' in piece
         for time in {float: (float, int, Decimal), int: (int, Decimal)}.get(self._time, (Decimal,)):
-            used = schema(time, self._with_details, flows)
+            used = schema(time, self._with_details)
             try:
                 events = used.decode(piece)
             except msgspec.ValidationError:
@@ -191,19 +191,28 @@ class Decoder:
             )
 
     def _add_memory(self, events: list[Any], time: type) -> None:
-        if events:
-            args = [e.args for e in events]
-            columns = {name: _column(list(map(attrgetter(name), args))) for name in _MEMORY_FIELDS}
-            self._append("memory", self._places(events, Kind.MEMORY, time) | columns)
+        if not events:
+            return
+        labels, args = self._labels, [e.args for e in events]
+        columns = {
+            "label": _column([labels["", e.name, e.pid, e.tid] for e in events], "i"),
+            "start": _starts(events, time),
+            "index": _column([a.index for a in args]),
+            "size": _column([a.size for a in args]),
+            "address": _column([a.address for a in args]),
+            "allocated": _column([a.allocated for a in args]),
+            "reserved": _column([a.reserved for a in args]),
+            "device_type": _column([a.device_type for a in args]),
+            "device_id": _column([a.device_id for a in args]),
+        }
+        self._append("memory", columns)
 
     def _add_points(self, events: list[Any], kind: Kind, time: type, ids: list[int]) -> None:
         if events:
-            self._append("points", self._places(events, kind, time) | {"id": _column(ids)})
-
-    def _places(self, events: list[Any], kind: Kind, time: type) -> Columns:
-        labels = self._labels
-        label = _column([labels["", e.name, e.pid, e.tid, kind] for e in events], "i")
-        return {"label": label, "start": _starts(events, time)}
+            label = _column([self._labels["", "", e.pid, e.tid, kind] for e in events], "i")
+            self._append(
+                "points", {"label": label, "start": _starts(events, time), "id": _column(ids)}
+            )
 
     def _append(self, table: str, columns: Columns) -> None:
         stored = self._tables[table]

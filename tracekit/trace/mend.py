@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -17,14 +18,15 @@ _ENTRY = re.compile(
 _WHOLE_NUMBER = re.compile(_KEY + r"(-?\d{1,18})(?=\s*[,}])")
 _ARGS = re.compile(r',\s*"args"\s*:')
 _METADATA_LINE = re.compile(r'^[ \t\],]*"([^"\n]*)": ?(.*)$', re.MULTILINE)
+_NEEDED_KEY = re.compile(r'"(distributedInfo|deviceProperties|baseTimeNanoseconds)"\s*:\s*')
 
 _check = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-def is_json(text: str) -> bool:
+def is_json(text: str | bytes) -> bool:
     try:
-        _check(text)
-    except msgspec.DecodeError:
+        _check(text.decode() if isinstance(text, bytes) else text)
+    except (msgspec.DecodeError, UnicodeError):
         return False
     return True
 
@@ -81,3 +83,13 @@ def parse_metadata(written: bytes) -> tuple[dict[str, Any], list[str]] | None:
     except ValueError:
         return None
     return (metadata, left_out) if isinstance(metadata, dict) else None
+
+
+def salvage_metadata(written: bytes) -> dict[str, Any]:
+    """The keys that figures depend on, from text that cannot be parsed as a whole."""
+    text = written.decode(errors="replace")
+    values = {}
+    for key, position in {found[1]: found.end() for found in _NEEDED_KEY.finditer(text)}.items():
+        with suppress(ValueError):
+            values[key] = json.JSONDecoder().raw_decode(text, position)[0]
+    return values

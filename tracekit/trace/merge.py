@@ -49,7 +49,7 @@ def merge(parts: list[Part]) -> Merged:
     name_index = {name: index for index, name in enumerate(names)}
     track_index = {track: index for index, track in enumerate(tracks)}
     place_index = {place: track_index[_track(*place)] for place in places}
-    of_label = {
+    of_label: Columns = {
         "name": np.array([name_index[text] for text in texts], np.int32),
         "track": np.array([place_index[x.process, x.thread] for x in labels], np.int32),
         "kind": np.array([label.kind for label in labels], np.uint8),

@@ -24,8 +24,8 @@ def sort_spans(table: Columns, lane: Array, *tie_breaks: str) -> None:
     order = np.argsort(key, kind="stable")
     key = key.take(order)
     same = key[1:] == key[:-1]
-    tied = np.flatnonzero(np.append(same, False) | np.append(False, same)) if same.any() else []
-    if len(tied):
+    if same.any():
+        tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
         rows = order[tied]
         last_first = [table[name][rows] for name in reversed(tie_breaks)]
         order[tied] = rows[np.lexsort((*last_first, -table["end"][rows], key[tied]))]
@@ -57,7 +57,7 @@ def nest_host(host: Columns, names: list[str], warn: Warn) -> Array:
     operators = (host["kind"][cut_off] == Kind.OPERATOR) & (host["kind"][culprit] == Kind.OPERATOR)
     if operators.any():
         what = "outlasted an enclosing operator, so self times around there are doubtful"
-        warn("operator", what, host["name"][np.unique(culprit[operators])])
+        warn("operator", what, host["name"][arrays.distinct(culprit[operators])])
     host["parent"] = parent
     return last
 
@@ -113,9 +113,9 @@ def _resolve(host: Columns, names: list[str], cut_off: Array, culprit: Array, wa
         host["end"][culprit[far]] = host["end"][cut_off[far]]
 
     in_work = (inner == Kind.OPERATOR) | (inner == Kind.RUNTIME)
-    suspect = np.unique(culprit[(outer == Kind.STEP) & in_work])
+    suspect = arrays.distinct(culprit[(outer == Kind.STEP) & in_work])
     if not len(suspect):
-        suspect = np.unique(cut_off[(outer == Kind.OPERATOR) & (inner == Kind.STEP)])
+        suspect = arrays.distinct(cut_off[(outer == Kind.OPERATOR) & (inner == Kind.STEP)])
     if len(suspect):
         warn("operator", "crossed a step boundary, which none can: left out", host["name"][suspect])
         keep(host, np.delete(np.arange(len(host["start"])), suspect))

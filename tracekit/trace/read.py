@@ -54,9 +54,9 @@ def read_trace(
         warnings.append(f"{counted(len(names), noun)} {what} ({which}).")
 
     host, device, frames, memory, points = merged.tables.values()
+    written = device["correlation"]
     _drop_untimed(merged, warn)
     _require_events(path, merged)
-    written = device["correlation"]
     launches.drop_misplaced(device, host, warn)
     origin = _shift_to_origin(merged)
     last = nest_host(host, merged.names, warn)
@@ -87,7 +87,6 @@ def read_trace(
         origin_ns=origin + (_typed(metadata.values, "baseTimeNanoseconds", int) or 0),
         rank=_typed(distributed, "rank", int),
         world_size=_typed(distributed, "world_size", int),
-        backend=_typed(distributed, "backend", str),
         gpus=_gpus(metadata.values),
         warnings=warnings,
     )

@@ -7,7 +7,7 @@ was false or the text is malformed, and only that piece is walked event by event
 import codecs
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ import msgspec
 from tracekit.errors import FileError, NotATraceError
 from tracekit.store.files import Location
 from tracekit.trace import limits
-from tracekit.trace.mend import is_json, mend_event, parse_metadata
+from tracekit.trace.mend import is_json, mend_event, parse_metadata, salvage_metadata
 from tracekit.trace.window import CUT_SHORT, Window
 
 PIECE_BYTES = 1 << 20
@@ -47,8 +47,8 @@ class Metadata:
     unreadable: list[str] = field(default_factory=list)
     bare_array: bool = False
 
-    def add(self, parsed: tuple[dict[str, Any], list[str]] | None) -> None:
-        values, left_out = parsed or ({}, [""])
+    def add(self, text: bytes) -> None:
+        values, left_out = parse_metadata(text) or (salvage_metadata(text), [""])
         self.values |= values
         self.unreadable += left_out
 
@@ -81,21 +81,22 @@ def read_header(window: Window) -> tuple[Metadata, int]:
         if key is None:
             break
         before, position = window.take(begin, key[0]), key[1]
-        parsed = parse_metadata(before + b'"":0}')
+        text = before + b'"":0}'
         # Metadata can hold a `traceEvents` of its own, but Kineto never starts a line with that.
-        if parsed or (before.rstrip(b" ").endswith(b"\n") and _is_malformed(before)):
+        in_place = before.rstrip(b" \t").endswith(b"\n") or b"\n" not in before.rstrip()
+        if parse_metadata(text) or (in_place and _is_malformed(before)):
             metadata = Metadata()
-            metadata.add(parsed)
+            metadata.add(text)
             return metadata, position
     raise _without_events(window, begin)
 
 
 def _is_malformed(opening: bytes) -> bool:
-    """Whether the text goes wrong before its end, rather than just stopping there."""
+    """Whether an object's text goes wrong before its end, rather than just stopping there."""
     try:
         _value_at(opening.decode("latin-1"))
     except json.JSONDecodeError as error:
-        return not _ran_out(error)
+        return opening.startswith(b"{") and error.pos < len(opening.rstrip())
     return False
 
 
@@ -122,15 +123,15 @@ def _without_events(window: Window, begin: int) -> FileError:
 def read_trailer(text: bytes, metadata: Metadata, path: Location) -> None:
     """Add the metadata that follows the events."""
     if len(text) >= limits.METADATA_BYTES:
-        metadata.add(None)
+        metadata.unreadable.append("")
     elif not metadata.bare_array:
         text = text.rstrip()
         if not text.endswith(b"}"):
             raise FileError(path, CUT_SHORT)
-        parsed = parse_metadata(b'{"":0' + re.sub(rb"\A\s*,", b",\n", text))
-        if parsed is None and _EVENTS_KEY.search(text):
+        text = b'{"":0' + re.sub(rb"\A\s*,", b",\n", text)
+        if _EVENTS_KEY.search(text) and parse_metadata(text) is None:
             raise FileError(path, "holds more than one trace. Give each a file of its own.")
-        metadata.add(parsed)
+        metadata.add(text)
 
 
 def first_cut(window: Window, position: int) -> int | None:
@@ -188,23 +189,37 @@ def _walk(window: Window, done: Scanned, until: int) -> bytes:
             done.trailer = window.take(found[1], found[1] + limits.METADATA_BYTES)
         if done.finished or done.end >= until:
             return b"[" + b",".join(events) + b"]"
-        if event := _sound_event(window, done.end):
-            done.end += len(event)
-        else:
-            event = _mended_event(window, done)
-        if event:
+        if event := _next_event(window, done):
             events.append(event)
 
 
-def _sound_event(window: Window, start: int) -> bytes | None:
+def _next_event(window: Window, done: Scanned) -> bytes | None:
+    """Pass the event at `done.end`, and return it as valid JSON if it is or can be made so."""
+    whole = _well_formed_value(window, done.end)
+    if whole and is_json(whole):
+        done.end += len(whole)
+        return whole
+    shortest = None
+    for written in [whole] if whole else _possible_events(window, done.end):
+        shortest = shortest or written
+        if event := mend_event(written):
+            done.end += len(written)
+            done.mended += 1
+            return event
+    if shortest is None:
+        raise _no_end(window, done.end)
+    done.end += len(shortest)
+    done.skipped += 1
+    return None
+
+
+def _well_formed_value(window: Window, start: int) -> bytes | None:
+    """The value at `start`, if its quotes and brackets are in order."""
     length = 1 << 10
     while length <= limits.EVENT_BYTES:
         text = window.take(start, start + length)
         try:
-            event = text[: _value_at(text.decode("latin-1"))[1]]
-            return event if event.startswith(b"{") and is_json(event.decode()) else None
-        except UnicodeError:
-            return None
+            return text[: _value_at(text.decode("latin-1"))[1]] if text.startswith(b"{") else None
         except json.JSONDecodeError as error:
             if len(text) < length or not _ran_out(error):
                 return None
@@ -212,25 +227,17 @@ def _sound_event(window: Window, start: int) -> bytes | None:
     raise _no_end(window, start)
 
 
-def _mended_event(window: Window, done: Scanned) -> bytes | None:
-    ends: list[int] = []
-    while len(ends) < _MOST_FALSE_ENDS:
-        found = window.find(_EVENT_END, ends[-1] if ends else done.end, limits.EVENT_BYTES)
-        if found is None:
-            break
-        ends.append(found[1])
-        written = window.take(done.end, found[1])
-        if len(ends) > 1 and written.count(b'"ts"') > 1:
-            break  # that would swallow the next event
-        if event := mend_event(written):
-            done.end = found[1]
-            done.mended += 1
-            return event
-    if not ends:
-        raise _no_end(window, done.end)
-    done.end = ends[0]
-    done.skipped += 1
-    return None
+def _possible_events(window: Window, start: int) -> Iterator[bytes]:
+    """Ever longer texts that a malformed event might be, since its strings can hold anything."""
+    end = start
+    for attempt in range(_MOST_FALSE_ENDS):
+        if (found := window.find(_EVENT_END, end, limits.EVENT_BYTES)) is None:
+            return
+        end = found[1]
+        written = window.take(start, end)
+        if attempt and written.count(b'"ts"') > 1:
+            return  # that would swallow the next event
+        yield written
 
 
 def _no_end(window: Window, start: int) -> FileError:

@@ -37,9 +37,9 @@ class Args(Struct, gc=False, frozen=True):
 
 
 class Schema:
-    """Decoders for one way of writing times, with or without details and flows."""
+    """Decoders for one way of writing times, with or without details."""
 
-    def __init__(self, time: type, details: bool, flows: bool) -> None:
+    def __init__(self, time: type, details: bool) -> None:
         args: Any = Args
         if details:
             raw = [
@@ -55,12 +55,12 @@ class Schema:
             ("ts", time, missing),
         ]
         whole = [*place, ("dur", float, math.nan), ("args", args, args())]
-        flow = [*place, ("id", int, 0)] if flows else []
+        flow = [*(entry for entry in place if entry[0] != "name"), ("id", int | str, 0)]
         self.time = time
         self.span = _event("X", whole)
         self.instants = (_event("i", whole), _event("I", whole))
         self.flow_start, self.flow_end = _event("s", flow), _event("f", flow)
-        unused = [_event(phase, []) for phase in "MCt"]
+        unused = [_event(phase, place[:1]) for phase in "MCt"]
         event: Any = Union[(self.span, *self.instants, self.flow_start, self.flow_end, *unused)]
         self.decode = msgspec.json.Decoder(list[event]).decode
         self._decode_one = msgspec.json.Decoder(event, strict=False).decode

@@ -32,7 +32,7 @@ class Table:
 
     @cached_property
     def distinct_names(self) -> Array:
-        return np.flatnonzero(np.bincount(self.name, minlength=1))
+        return arrays.distinct(self.name)
 
     def columns(self) -> dict[str, Array]:
         return {column.name: getattr(self, column.name) for column in fields(self)}
@@ -192,7 +192,6 @@ class Trace:
     origin_ns: int
     rank: int | None
     world_size: int | None
-    backend: str | None
     gpus: dict[int, Gpu]
     warnings: list[str] = field(default_factory=list)
 

@@ -104,7 +104,7 @@ def open_window(path: Location) -> Iterator[Window]:
             yield Window(path, file)
     except EOFError as error:
         raise FileError(path, CUT_SHORT) from error
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (igzip.BadGzipFile, isal_zlib.IsalError) as error:
         raise FileError(path, f"is a damaged gzip file ({error}). Copy it again.") from error
     except OSError as error:
         raise unreadable(path, error) from error

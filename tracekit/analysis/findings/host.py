@@ -26,7 +26,7 @@ def data_loading(evidence: Evidence) -> Finding | None:
     rows = host.outermost(events.phase == DATA)
     # A loader on a thread of its own holds nobody up.
     working = host.track[events.activities[events.inferred_phase[events.activities] != DATA]]
-    rows = rows[np.isin(host.track[rows], working)]
+    rows = rows[np.isin(host.track[rows], working, kind="table")]
     lost = evidence.exposed(arrays.union(host.start[rows], host.end[rows]))
     if lost < 2 * _NOTICEABLE_NS * max(len(rows), 1):
         return None
@@ -88,7 +88,7 @@ def optimizer_heavy(evidence: Evidence) -> Finding | None:
     events, trace = evidence.events, evidence.events.trace
     inside = events.inferred_phase == OPTIMIZER
     rows = trace.host.outermost(inside)
-    used = {trace.names[name] for name in np.unique(trace.host.name[inside]).tolist()}
+    used = {trace.names[name] for name in arrays.distinct(trace.host.name[inside]).tolist()}
     if not len(rows) or any(re.search("(?i)fused|Compiled|triton_", name) for name in used):
         return None
     batched = any(name.startswith("aten::_foreach") for name in used)

@@ -36,7 +36,8 @@ def _folder(one: Digest) -> str:
 
 def _each_rank_once(ranks: Ranks) -> list[Ranks]:
     """Split traces, sorted by time, until no part has a rank twice."""
-    parts, pending = [], [ranks]
+    parts: list[Ranks] = []
+    pending = [ranks]
     while pending:
         ranks = pending.pop()
         counts = Counter(one.rank for one in ranks)

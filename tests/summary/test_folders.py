@@ -1,0 +1,89 @@
+import json
+
+import pytest
+
+from tests.build import training
+from tests.summary.runs import write_run
+from tracekit.api import summarize
+from tracekit.report.text import render
+
+
+def test_cases_stand_side_by_side_with_their_speed_ups(tmp_path):
+    summary = summarize([write_run(tmp_path / "demo" / "a").parent.parent])
+    assert len(summary.traces) == 4
+    (scenario,) = summary.scenarios
+    assert [case.speedup for case in scenario.cases] == [1, 2, 1, 8]
+    assert scenario.average_speedups[0].speedup == pytest.approx(4)
+    first = summary.traces[0]
+    assert (first.timing.step_us.mean, first.timing.step_us.std) == (100, 10)
+    assert first.timing.profiler_overhead == 0.5
+    assert first.timing.phase_us["backward+optimizer"].mean == 65
+    assert (first.backward_forward.wall, first.backward_forward.basis) == (3, "wall")
+    lines = render(summary).splitlines()
+    assert lines[0] == "demo (batch=4)"
+    assert lines[6].split() == "2 quick 100 ± 10 µs 100 µs 8.00× 3.00 30.0 MiB".split()  # noqa: SIM905
+    assert "quick 4.00×" in lines[7]
+
+
+def test_a_folder_shows_the_newest_run_and_counts_the_others(tmp_path):
+    for name, day in (("z", 1), ("a", 3), ("m", 2)):
+        write_run(tmp_path / "demo" / name, f"2027-01-0{day}T00:00:00")
+    summary = summarize([tmp_path])
+    assert {trace.run for trace in summary.traces} == {(tmp_path / "demo" / "a").as_posix()}
+    assert "2 older runs" in summary.notes[0]
+    assert len(summarize([tmp_path], all_runs=True).scenarios) == 3
+    assert len(summarize([tmp_path / "demo" / "z"]).traces) == 4
+
+
+def test_a_run_that_recorded_nothing_does_not_hide_the_one_before(tmp_path):
+    write_run(tmp_path / "demo" / "a")
+    (tmp_path / "demo" / "b").mkdir()
+    failed = {"format": 1, "started": "2028", "cases": [{"case": "x", "status": "failed"}]}
+    (tmp_path / "demo" / "b" / "run.json").write_text(json.dumps(failed))
+    summary = summarize([tmp_path])
+    assert len(summary.traces) == 4
+    assert "1 of 1 cases failed (x)" in summary.notes[0]
+
+
+def test_the_two_files_of_a_case_count_once_however_they_are_named(tmp_path):
+    case = write_run(tmp_path / "run") / "slow-1"
+    (trace,) = summarize([*case.glob("*.gz"), case]).traces
+    assert trace.params == {"size": 1, "variant": "slow", "batch": 4}
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"), [("{", "cannot be read"), ('{"format": 99}', "Upgrade")]
+)
+def test_a_trace_outlives_its_case_file(tmp_path, text, reason):
+    (write_run(tmp_path / "run") / "slow-1" / "case.json").write_text(text)
+    summary = summarize([tmp_path])
+    assert len(summary.traces) == 4
+    assert summary.failed and reason in summary.skipped[0].reason
+
+
+def test_a_case_without_its_trace_is_an_error(tmp_path):
+    for file in (write_run(tmp_path / "run") / "slow-1").glob("*.gz"):
+        file.unlink()
+    summary = summarize([tmp_path])
+    assert len(summary.traces) == 3
+    assert summary.failed and "no trace.json.gz" in summary.skipped[0].reason
+
+
+def test_other_json_hidden_files_and_link_loops_are_passed_over(tmp_path):
+    training().write(tmp_path / "sub" / "t.json")
+    (tmp_path / "sub" / "loop").symlink_to(tmp_path)
+    (tmp_path / "sub" / "._t.json").write_bytes(b"\0\5\x16\7")
+    for name in ("run.json", "case.json"):
+        (tmp_path / name).write_text('{"lr": 0.1}')
+    summary = summarize([tmp_path])
+    assert (len(summary.traces), len(summary.skipped), summary.failed) == (1, 2, False)
+
+
+def test_many_files_give_the_same_on_several_cores(tmp_path, monkeypatch):
+    for index in range(20):
+        training(1 + index % 3).write(tmp_path / f"t{index}.json")
+    monkeypatch.setattr("tracekit.api.pool.usable_processes", lambda: 2)
+    pooled = summarize([tmp_path])
+    monkeypatch.setattr("tracekit.api.pool.usable_processes", lambda: 1)
+    assert pooled == summarize([tmp_path])
+    assert [trace.steps for trace in pooled.traces[:4]] == [1, 2, 3, 1]

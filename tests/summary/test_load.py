@@ -1,0 +1,59 @@
+import time
+
+import pytest
+
+import tracekit
+from tests.build import MIB, summary_of, training
+from tests.summary.runs import write_run
+from tracekit.api import cache
+from tracekit.errors import TracekitError
+
+
+def test_tables_are_data_frames_with_the_figures_of_the_json(tmp_path):
+    path = training().write(tmp_path / "t.json")
+    loaded = tracekit.load(path)
+    assert all(hasattr(getattr(loaded, name), "columns") for name in loaded.tables)
+    assert loaded.operators.set_index("name").loc["aten::mm", "self_device_us"] == 500
+    assert loaded.memory.peak_allocated_bytes.tolist() == [30 * MIB]
+    assert loaded.to_dict()["traces"] == [summary_of(path, by_shape=True)]
+    with pytest.raises(AttributeError, match="operators"):
+        _ = loaded.operator
+
+
+def test_events_link_to_their_parents_across_a_folder(tmp_path):
+    loaded = tracekit.load(write_run(tmp_path / "run"))
+    events = loaded.events
+    kernels = events[events.name == "gemm_backward"]
+    launches = events.loc[kernels.parent]
+    assert events.loc[launches.parent].name.tolist() == ["aten::mm"] * 8
+    assert launches.trace.tolist() == kernels.trace.tolist()
+    assert (set(kernels.phase), kernels.duration_us.sum()) == ({"backward"}, 4 * 500)
+    assert loaded.allocations.allocated_bytes.max() == 30 * MIB
+    assert [one.traces["params.size"].item() for one in loaded] == [1, 1, 2, 2]
+
+
+def test_the_notebook_display_keeps_names_as_text(tmp_path):
+    trace = training()
+    trace.named("aten::mm")["name"] = "<b>bold</b>"
+    loaded = tracekit.load(trace.write(tmp_path / "t.json"))
+    assert "&lt;b&gt;bold" in loaded._repr_html_()
+    assert "Backward/forward: 2.50" in repr(loaded)
+
+
+def test_nothing_readable_raises(tmp_path):
+    (tmp_path / "t.json").write_text("")
+    with pytest.raises(TracekitError, match=r"t\.json: is empty"):
+        tracekit.load(tmp_path)
+
+
+def test_a_second_look_reads_nothing_but_is_never_stale(tmp_path, monkeypatch):
+    trace = training()
+    path = trace.write(tmp_path / "t.json")
+    time.sleep(0.1)
+    assert tracekit.load(path).kernels.total_us.sum() == 800
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "read_trace", None)
+        assert len(tracekit.load(path).events) == 28
+    trace.named("update")["dur"] = 60
+    trace.write(path)
+    assert tracekit.load(path).kernels.total_us.sum() == 810
