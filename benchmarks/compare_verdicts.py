@@ -10,11 +10,13 @@ import argparse
 import json
 import os
 import runpy
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 REPEATS = 20
@@ -52,29 +54,25 @@ def write_script(path: Path, elements: int) -> Path:
 
 
 def calibrate(folder: Path, device: str) -> dict:
-    """Size the planted operator by the quickest of many alternating bursts, in this process."""
+    """Size the planted operator by its quickest call and the quickest step, in this process."""
     import torch
 
-    def step_of(elements: int):
-        script = write_script(folder / "calibration.py", elements)
-        return next(runpy.run_path(str(script))["mlp"](torch.device(device)))
-
-    def burst(step) -> float:
+    def seconds(call) -> float:
         began = time.perf_counter()
-        for _ in range(3):
-            step()
+        call()
         if device == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - began
 
-    def slowdown(elements: int) -> float:
-        steps = step_of(0), step_of(elements)
-        plain, planted = zip(*([burst(step) for step in steps] for _ in range(200)), strict=True)
-        return min(planted) / min(plain) - 1
-
-    large = 100_000_000 if device == "cuda" else 100_000
-    elements = round(large * SLOWDOWN / slowdown(large))
-    return {"kind": "calibration", "elements": elements, "slowdown": slowdown(elements)}
+    script = write_script(folder / "calibration.py", 0)
+    step = next(runpy.run_path(str(script))["mlp"](torch.device(device)))
+    trial = torch.rand(50_000_000 if device == "cuda" else 50_000, device=device) + 3
+    calls = step, partial(torch.lgamma, trial, out=torch.empty_like(trial))
+    rounds, deadline = [], time.monotonic() + 5
+    while time.monotonic() < deadline:
+        rounds.append([seconds(call) for call in calls])
+    whole, operator = map(min, zip(*rounds, strict=True))
+    return {"kind": "calibration", "elements": round(len(trial) * SLOWDOWN * whole / operator)}
 
 
 def compare(kind: str, before: Path, after: Path, device: str) -> dict:
@@ -102,6 +100,8 @@ def report(results: list[dict]) -> None:
     print(f"with itself: {alarms} false alarms in {len(same)}")
     print(f"planted: {len(caught)} of {len(planted)} caught, {first} with {PLANTED} ranked first")
     for name, group in (("with itself", same), ("planted", planted)):
+        for figure in ("ratio", "seconds", "load") if group else ():
+            print(f"{name}, median {figure}: {statistics.median(r[figure] for r in group):.3f}")
         for figure in ("verdict", "processes"):
             print(f"{name}, {figure}: {dict(Counter(r[figure] for r in group))}")
 

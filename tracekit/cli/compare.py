@@ -23,9 +23,12 @@ _COUNT = click.IntRange(min=1)
 def _percent(ctx: object, option: object, text: str | None) -> float | None:
     if text is None:
         return None
-    percent: float = click.FloatRange(min=0).convert(text.removesuffix("%"), None, None)
-    if not math.isfinite(percent):
-        raise click.BadParameter("give a number, such as 10.")
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise click.BadParameter("give a percentage of 0 or more, such as 10.")
     return percent
 
 

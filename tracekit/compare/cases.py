@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from tracekit.compare import statistics
 from tracekit.compare.changes import Reading, differences, memory_changes, time_changes
-from tracekit.compare.model import Basis, CaseComparison, CaseSide
+from tracekit.compare.costs import Costs
+from tracekit.compare.model import Basis, CaseComparison, CaseSide, Change
 from tracekit.compare.sides import Measured
 from tracekit.compare.statistics import Estimate
 from tracekit.wording import counted
@@ -24,34 +25,39 @@ class Standard:
 
 def compare_case(before: Measured, after: Measured, standard: Standard) -> CaseComparison:
     found, basis = _step_times(before, after, standard)
-    verdict = statistics.verdict(found and found.interval, standard.tolerance)
-    readings = Reading(), Reading()
-    if found and basis == "unprofiled":
-        quickest = not (found.uneven and standard.interleaved)
-        readings = (
-            _reading(before, found.before_us, quickest),
-            _reading(after, found.after_us, quickest),
-        )
-    old, new = before.costs, after.costs
+    interval = found.interval if found else None
+    verdict = statistics.verdict(interval, standard.tolerance)
+
+    def changes(section: str) -> list[Change]:
+        old, new = getattr(before.costs, section), getattr(after.costs, section)
+        readings = Reading(), Reading()
+        if found and basis == "unprofiled":
+            quickest = not (found.uneven and standard.interleaved)
+            readings = (
+                _reading(before, old, found.before_us, quickest),
+                _reading(after, new, found.after_us, quickest),
+            )
+        return time_changes(old, new, readings)
+
     labels = dict.fromkeys(side.identity.label for side in (before, after))
     return CaseComparison(
         label=" → ".join(labels),
         scenario=after.identity.scenario,
         params=after.identity.params,
         rank=after.identity.rank,
-        ratio=found and found.ratio,
-        interval=found and found.interval,
+        ratio=found.ratio if found else None,
+        interval=interval,
         verdict=verdict,
         basis=basis,
         remedy=_remedy(before, after, found, standard) if verdict == "inconclusive" else None,
-        before=_side(before, found and found.before_us),
-        after=_side(after, found and found.after_us),
+        before=_side(before, found.before_us if found else None),
+        after=_side(after, found.after_us if found else None),
         differences=list(differences(before.machine, after.machine)),
         notes=_notes(before, after, found, standard),
-        phases=time_changes(old.phases, new.phases, readings),
-        modules=time_changes(old.modules, new.modules, readings),
-        operators=time_changes(old.operators, new.operators, readings),
-        kernels=time_changes(old.kernels, new.kernels, readings),
+        phases=changes("phases"),
+        modules=changes("modules"),
+        operators=changes("operators"),
+        kernels=changes("kernels"),
         memory=memory_changes(before.memory, after.memory),
     )
 
@@ -70,14 +76,14 @@ def _step_times(
     return found, "profiled steps" if before.steps else "whole trace"
 
 
-def _reading(side: Measured, step_us: float, quickest: bool) -> Reading:
+def _reading(side: Measured, costs: Costs, step_us: float, quickest: bool) -> Reading:
     """Read a trace as its step time was read, and scale its host times to add up to that time.
 
     One process was traced, and it may have run several times slower than the rest. With a device,
     host times do not add up to the step, so they stay as traced.
     """
     plain = Reading(quickest)
-    traced_us = sum(plain.us(cost, "host") for cost in side.costs.operators.values())
+    traced_us = sum(plain.us(cost, "host") for cost in costs.values())
     if side.costs.kernels or not side.steps or not traced_us:
         return plain
     return Reading(quickest, step_us / traced_us)

@@ -118,6 +118,8 @@ def step_costs(analysed: Analysed) -> StepCosts:
     # As in torch's table, an only child with its parent's name is no call of its own.
     repeats = (name == at(name, host.parent, -1)) & (at(host.last, host.parent, -1) == host.last)
     operators = on_host.by(names, name, ~(repeats & (host.parent == np.arange(len(host)) - 1)))
+    if between := operators.get((BETWEEN, "host")):
+        operators[BETWEEN, "host"] = between._replace(calls=None)
     launching = on_device.by(names, at(name, device.operator, len(names) - 1))
     for (operator, clock), cost in launching.items():
         operators[operator, clock] = cost._replace(
@@ -142,12 +144,18 @@ def _modules(analysed: Analysed, steps: _Steps, on_host: _Work, on_device: _Work
     # A call's span holds its forward operators and the Python between them.
     own = calls.duration - sum_by(calls.parent + 1, calls.duration, len(calls) + 1)[1:]
     phase = analysed.events.inferred_phase
-    apart = np.where(tree.of_host < 0, phase != NO_PHASE, (phase == BACKWARD) & ~tree.recomputed)
+    apart = (tree.of_host < 0) | ((phase == BACKWARD) & ~tree.recomputed)
+    # The host rows around a call have counted that Python already, and give it up.
+    outermost = np.flatnonzero(calls.parent < 0)
+    inside = sum_by(on_host.step + 1, on_host.time * ~apart, steps.count + 1)[1:]
+    spans = sum_by(steps.of(calls.start[outermost]) + 1, calls.duration[outermost], len(inside) + 1)
+    each_step = np.arange(steps.count)
     both = _Work(
         "host",
         steps.count,
-        np.concatenate([steps.of(calls.start), on_host.step]),
-        np.concatenate([own, on_host.time]),
+        np.concatenate([steps.of(calls.start), on_host.step, each_step]),
+        np.concatenate([own, on_host.time, inside - spans[1:]]),
     )
-    costs = both.by(names, np.concatenate([calls.name, np.where(apart, module, -1)]))
+    outside = np.full(steps.count, len(tree.paths))
+    costs = both.by(names, np.concatenate([calls.name, np.where(apart, module, -1), outside]))
     return costs | on_device.by(names, at(module, analysed.trace.device.launch, len(tree.paths)))

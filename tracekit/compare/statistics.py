@@ -12,8 +12,11 @@ from tracekit.compare.model import Verdict
 
 CONFIDENCE = 0.95
 TOLERANCE = 0.05
-FEWEST_PROCESSES = 2
+_FEWEST_PROCESSES = 2
+_WIDEST_LOG = 30  # JSON has no infinity.
 _TRIM = 0.2
+_TRIM_OF_PAIRS = 0.3  # A pair is spoilt if either of its processes is.
+_FEWEST_TO_TRIM = 5
 
 Samples = Sequence[Sequence[float]]
 
@@ -48,10 +51,11 @@ def estimate(before: Samples, after: Samples, confidence: float, interleaved: bo
     That happens when only some steps changed, or when one side ran on a busier machine.
     Interleaving rules out the second.
     """
-    best = _trimmed(quickest(before), quickest(after), confidence)
+    compare = _paired if interleaved and len(before) == len(after) else _unpaired
+    best = compare(quickest(before), quickest(after), confidence)
     if best.interval is None:
         return best
-    mean = _trimmed([*map(fmean, before)], [*map(fmean, after)], confidence)
+    mean = compare([*map(fmean, before)], [*map(fmean, after)], confidence)
     assert mean.interval
     (low, high), (mean_low, mean_high) = best.interval, mean.interval
     if mean_low <= high * (1 + TOLERANCE) and mean_high >= low / (1 + TOLERANCE):
@@ -61,21 +65,38 @@ def estimate(before: Samples, after: Samples, confidence: float, interleaved: bo
     return replace(best, interval=(min(low, mean_low), max(high, mean_high)), uneven=True)
 
 
-def _trimmed(before: list[float], after: list[float], confidence: float) -> Estimate:
+def _unpaired(before: list[float], after: list[float], confidence: float) -> Estimate:
     """Yuen's test on log times: Welch's, without the fifth of the processes at either end."""
-    logs = np.log(before), np.log(after)
-    if min(len(before), len(after)) < FEWEST_PROCESSES:
-        return Estimate(math.exp(np.median(logs[0])), math.exp(np.median(logs[1])), None)
+    old, new = np.log(before), np.log(after)
+    if min(len(old), len(new)) < _FEWEST_PROCESSES:
+        return Estimate(math.exp(np.median(old)), math.exp(np.median(new)), None)
     from scipy import stats  # A second to import, which bare traces need not pay.
 
-    centres = [math.exp(stats.trim_mean(side, _TRIM)) for side in logs]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # Equal values have no spread.
-        test = stats.ttest_ind(logs[1], logs[0], equal_var=False, trim=_TRIM)
-        low, high = np.exp(np.clip(test.confidence_interval(confidence), -30, 30)).tolist()
-    if math.isnan(low):
-        low = high = centres[1] / centres[0]
-    return Estimate(centres[0], centres[1], (low, high))
+        test = stats.ttest_ind(new, old, equal_var=False, trim=_TRIM)
+        bounds = test.confidence_interval(confidence)
+    return _from_logs(stats.trim_mean(old, _TRIM), stats.trim_mean(new, _TRIM), bounds)
+
+
+def _paired(before: list[float], after: list[float], confidence: float) -> Estimate:
+    """The trimmed mean of each turn's log ratio. A slow spell covers both, and so cancels."""
+    if (count := len(before)) < _FEWEST_PROCESSES:
+        return _unpaired(before, after, confidence)
+    from scipy import stats
+
+    old, changes = np.log(before), np.log(after) - np.log(before)
+    cut = int(_TRIM_OF_PAIRS * count) if count >= _FEWEST_TO_TRIM else 0
+    share = (cut + 1e-9) / count  # scipy rounds share × count down.
+    bounds = stats.mstats.trimmed_mean_ci(changes, (share, share), alpha=1 - confidence)
+    level = stats.trim_mean(old, _TRIM)
+    return _from_logs(level, level + np.mean(bounds), bounds)
+
+
+def _from_logs(before: float, after: float, bounds: Sequence[float]) -> Estimate:
+    known = np.nan_to_num(bounds, nan=after - before)
+    low, high = np.exp(np.clip(known, -_WIDEST_LOG, _WIDEST_LOG)).tolist()
+    return Estimate(math.exp(before), math.exp(after), (low, high))
 
 
 def verdict(interval: tuple[float, float] | None, tolerance: float) -> Verdict:
