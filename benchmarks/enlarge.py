@@ -27,10 +27,12 @@ def shifted(text: bytes, pattern: re.Pattern[bytes], copy: int) -> bytes:
     return b"".join(parts)
 
 
+def unpacked(path: Path) -> bytes:
+    return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+
+
 def enlarge(source: Path, target: Path, megabytes: float) -> None:
-    text = source.read_bytes()
-    if source.suffix == ".gz":
-        text = gzip.decompress(text)
+    text = unpacked(source)
     first = text.index(b"[", text.index(b'"traceEvents"')) + 1
     found = LAST_EVENT.search(text, first)
     assert found, f"{source} has no events"

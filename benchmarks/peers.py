@@ -1,6 +1,6 @@
 """What each peer does in the benchmarks: the least that gives its operator or kernel table.
 
-    python benchmarks/peers.py hta|tb PATH
+    python benchmarks/peers.py hta|hta-breakdown|tb PATH
 
 HTA takes a folder. Run this with a Python that has HolisticTraceAnalysis and torch-tb-profiler.
 """
@@ -11,11 +11,19 @@ from pathlib import Path
 
 
 def hta(folder: Path) -> None:
+    """With several files, HTA parses them in its own process pool."""
     from hta.trace_analysis import TraceAnalysis
 
     analysis = TraceAnalysis(trace_dir=str(folder))
     if any((trace["stream"] > 0).any() for trace in analysis.t.traces.values()):
         analysis.get_gpu_kernel_breakdown(visualize=False)
+
+
+def hta_breakdown(folder: Path) -> None:
+    from hta.trace_analysis import TraceAnalysis
+
+    analysis = TraceAnalysis(trace_dir=str(folder), include_last_profiler_step=True)
+    print("\n" + analysis.get_temporal_breakdown(visualize=False).iloc[0].to_json())
 
 
 def tb(path: Path) -> None:
@@ -26,4 +34,4 @@ def tb(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"hta": hta, "tb": tb}[sys.argv[1]](Path(sys.argv[2]))
+    {"hta": hta, "hta-breakdown": hta_breakdown, "tb": tb}[sys.argv[1]](Path(sys.argv[2]))

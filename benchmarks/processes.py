@@ -35,7 +35,7 @@ def peak_megabytes(command: Command) -> float:
 
 
 def side_by_side(commands: dict[str, Command], repeats: int) -> dict[str, Measured]:
-    """The median time of interleaved runs. Memory has a run of its own: watching it takes a core."""
+    """The median time of interleaved runs. Memory has its own run: watching it takes a core."""
     memory = {name: peak_megabytes(command) for name, command in commands.items()}
     rounds = [
         {name: wall_time(command) for name, command in commands.items()} for _ in range(repeats)

@@ -54,8 +54,11 @@ def test_launches_during_graph_capture_run_nothing(summarized):
 
 @pytest.mark.parametrize(
     "damage",
-    [{"dur": None}, {"ts": None}, {"dur": -5}, {"ts": 0}, {"ts": 0, "dur": 0}, {"ts": 1e300}]
-    + [{"dur": 1.8e16}, {"dur": 2_000_000}, {"ts": 1.7e15}],
+    [
+        *({"dur": duration} for duration in (None, -5, 2_000_000, 1.8e16)),
+        *({"ts": start} for start in (None, 0, 1.7e15, 1e300)),
+        {"ts": 0, "dur": 0},
+    ],
     ids=str,
 )
 def test_a_kernel_with_an_impossible_time_is_left_out(summarized, damage):

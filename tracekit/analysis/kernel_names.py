@@ -34,14 +34,18 @@ _CLASSES = [
         "gemm|gemv|matmul|nvjet|^cijk_|^bmm_|^triton_(tem|mm)|^dot_kernel",
     ),
     (KernelClass.REDUCTION, "reduc|norm|softmax|^bn_|pool|scan|moments|loss|^triton_(red|per)"),
-    (KernelClass.ELEMENT_WISE, "elementwise|multi_tensor_apply|dropout|^triton_(poi|for)|catarray"),
+    (
+        KernelClass.ELEMENT_WISE,
+        "elementwise|multi_tensor_apply|dropout|^triton_(poi|for)|catarray|transpose|n(chw|hwc)ton",
+    ),
 ]
 _TENSOR_CORES = re.compile(
     r"[hsi](?:884|1688|16816|16832|8816)|[hiwgux]mma|tensorop|tensor\d+x|nvjet|tf32|_MI\d+x|flash|fmha"
+    r"|xdl|^igemm_.*_gtcx|cutlass_cudnn.*TensorOp"
 )
 _NO_TENSOR_CORES = re.compile(r"ffma|simt|[sch]gemm|scudnn|gemv|gemmSN|gemmk1|[dw]grad\w*_engine")
 _BRACKETS = re.compile(r"[<>()]")
-_NOISE = re.compile(r"^void |\(anonymous namespace\)::")
+_NOISE = re.compile(r"^void |^(std::)?enable_if<.*?>::type |\(anonymous namespace\)::")
 _FUNCTOR = re.compile(
     r"native::(?:\w+::)*(?!gpu_kernel|[ABU]?[Uu]naryFunctor|BinaryFunctor|ReduceOp|TensorList|"
     r"\w*elementwise_kernel|func_wrapper)(\w+)"
@@ -60,7 +64,9 @@ def short_name(name: str) -> str:
         return wrapped[1]
     bracket = _BRACKETS.search(name)
     head = name[: bracket.start()] if bracket else name
-    function = head.rpartition("::")[2].strip() or name
+    scopes = head.strip().split("::")
+    generic = scopes[-1] in ("kernel", "globalKernel")
+    function = "::".join(scopes[-2:] if generic else scopes[-1:]) or name
     if re.search("elementwise_kernel|^reduce_kernel|multi_tensor_apply", function):
         functor = _FUNCTOR.search(name, len(head))
         function = re.sub("^(vectorized|unrolled)_|_kernel$", "", function)

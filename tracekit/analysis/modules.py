@@ -19,7 +19,7 @@ _SUMMED = slice(3, None)
 class Module(Struct):
     """Figures include the module's children, and are summed over the recorded steps.
 
-    `retained_bytes` is what its forward pass allocated and had not freed when it returned.
+    `retained_bytes` alone is per step: what its forward pass allocated and left allocated.
     """
 
     path: str
@@ -75,7 +75,7 @@ def modules(
         if flops is not None and not costs and name != "recompute":
             own[f"{name}_flops"] = np.bincount(module, flops * rows, count)
     if len(trace.memory):
-        own["retained_bytes"] = _retained(events, tree, count)
+        own["retained_bytes"] = _retained(events, tree, count) // (events.steps.whole or 1)
     for values in own.values():
         for child in reversed(range(count - 1)):
             if tree.parent[child] >= 0:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tracekit.analysis.memory import Memory
+from tracekit.analysis.modules import Module
 from tracekit.analysis.peak import Place
 from tracekit.api import TraceSummary
 from tracekit.report import units
@@ -63,13 +64,22 @@ def overview(trace: TraceSummary, view: View) -> list[Block]:
     known = [(getattr(ratio, basis), name) for basis, name in _RATIO_BASES.items()]
     ratios = ", ".join(f"{value:.2f} by {name}" for value, name in known if value)
     lines.append(f"Backward/forward: {ratios or 'not available'}.")
-    lines += [peak_line(device, memory) for device, memory in trace.memory.items()]
+    lines += [_peak_line(device, memory) for device, memory in _devices(trace).items()]
     if not trace.memory:
         lines.append("Peak allocation: not recorded (profile_memory=True records it).")
     return [Paragraph(line) for line in lines]
 
 
-def peak_line(device: str, memory: Memory) -> str:
+def _devices(trace: TraceSummary) -> dict[str, Memory]:
+    """Beside a GPU, the few bytes of CPU scalars are not worth a line."""
+    return {
+        device: used
+        for device, used in trace.memory.items()
+        if used is trace.main_memory or device != "cpu" or (used.growth_bytes or 0) >= 1 << 20
+    }
+
+
+def _peak_line(device: str, memory: Memory) -> str:
     if memory.growth_bytes is not None and not memory.complete:
         return (
             f"Peak allocation on {device}: {size(memory.growth_bytes)} above the start; "
@@ -140,14 +150,9 @@ def modules(trace: TraceSummary, view: View) -> list[Block]:
         leaves = [row for row in rows if row.path not in parents]
         leaves.sort(key=lambda row: -row.time_us(clock))
         shown = view.first(leaves, "modules", 5)
-    columns: dict[str, Callable[..., str | None]] = {
-        "module": lambda row: (
-            "  " * min(row.depth, 12) + row.path.removeprefix(f"{row.parent}.")
-            if full
-            else row.path
-        ),
-        "calls": lambda row: count(row.calls or None),
-    }
+    columns: dict[str, Callable[..., str | None]] = {"module": _in_tree if full else _tail}
+    if not full:
+        columns["calls"] = lambda row: count(row.calls or None)
     for which in dict.fromkeys([clock, "host"] if full else [clock]):
         for stage, title in (("forward", "fwd"), ("backward", "bwd"), ("recompute", "redo")):
             field = f"{stage}_{which}_us"
@@ -158,6 +163,15 @@ def modules(trace: TraceSummary, view: View) -> list[Block]:
         columns["fwd FLOPs"] = lambda row: metric(row.forward_flops)
         columns["retained"] = lambda row: size(row.retained_bytes)
     return table(shown, columns) + more(shown, rows, "modules")
+
+
+def _in_tree(module: Module) -> str:
+    return "  " * min(module.depth, 12) + module.path.removeprefix(f"{module.parent}.")
+
+
+def _tail(module: Module) -> str:
+    """The end of a long path says more than its start."""
+    return module.path if len(module.path) <= 44 else "…" + module.path[-43:]
 
 
 def device(trace: TraceSummary, view: View) -> list[Block]:
@@ -246,7 +260,7 @@ def _where(place: Place) -> str:
 def memory(trace: TraceSummary, view: View) -> list[Block]:
     blocks: list[Block] = []
     full = "memory" in view.show
-    for name, used in trace.memory.items():
+    for name, used in _devices(trace).items():
         if not (full or used is trace.main_memory):
             continue
         when = (

@@ -43,8 +43,11 @@ def spread(samples: Spread | None) -> str | None:
     if samples.std is None:
         return wording.duration(samples.mean)
     mean, unit = wording.duration(samples.mean).split()
-    std = samples.std / {"µs": 1, "ms": 1e3, "s": 1e6}[unit]
-    return f"{mean} ± {std:.{len(mean.partition('.')[2])}f} {unit}"
+    scale = {"µs": 1, "ms": 1e3, "s": 1e6}[unit]
+    std = samples.std / scale
+    decimals = len(mean.partition(".")[2])
+    decimals += 0 < std < 0.5 / 10**decimals
+    return f"{samples.mean / scale:.{decimals}f} ± {std:.{decimals}f} {unit}"
 
 
 def values(params: Mapping[str, Any]) -> str:
