@@ -32,7 +32,7 @@ SCENARIO = """
                 peaks.append(torch.cuda.max_memory_allocated())
 
         yield step
-        pathlib.Path(f"peak-{copy}").write_text(str(max(peaks)))
+        pathlib.Path(f"peak-{copy}").write_text(str(max(peaks[-3:])))
 
     @scenario
     def spin(device):
@@ -97,11 +97,15 @@ def test_device_times_equal_key_averages(cli, tmp_path):
         model(torch.ones(8, 3, 64, 64).cuda()).sum().backward()
         optimizer.step()
 
+    # CUPTI's first buffer request is left in the warm-up: torch would charge it to an operator.
+    profiler = torch.profiler.profile()
+    profiler.prepare_trace()
     step()
     torch.cuda.synchronize()
-    with torch.profiler.profile() as profiler:
-        step()
-        step()
+    profiler.start_trace()
+    step()
+    step()
+    profiler.stop_trace()
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     ours = {row["name"]: row for row in summarize(cli, tmp_path / "trace.json")["operators"]}
     rows = [row for row in profiler.key_averages() if row.key.startswith("aten::")]

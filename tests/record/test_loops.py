@@ -114,7 +114,9 @@ def test_a_compiled_training_step_is_a_step(record):
         model(X).sum().backward()
         optimizer.step()
 
-    assert stored.per_step(record(repeat(9, step)), "aten::addmm") == [1] * 3
+    folder = record(repeat(9, step))
+    assert stored.per_step(folder, "aten::addmm") == [1] * 3
+    assert len(stored.case(folder)["timings"][0]["step_us"]) == 2
 
 
 def test_with_neither_the_whole_block_is_one_region(record):

@@ -82,7 +82,8 @@ def recorded(cli, tmp_path_factory):
     script = stored.write(folder, "my suite.py", SCRIPT)
     options = ["--device", "cpu", "--processes", 2, "--warmups", 2, "--set", "ms=3"]
     variables = os.environ | {"API_TOKEN": SECRET, "OMP_NUM_THREADS": "1"}
-    result = cli("record", script, *options, code=1, cwd=folder, env=variables)
+    broken = stored.write(folder, "my suite 0.py", "from tracekit import scenario\nimport absent")
+    result = cli("record", broken, script, *options, code=1, cwd=folder, env=variables)
     return SimpleNamespace(folder=folder, run=stored.only_run(folder), **vars(result))
 
 
@@ -109,8 +110,9 @@ def test_a_case_is_three_files(recorded):
 def test_the_terminal_gets_the_users_traceback_and_no_noise(recorded):
     frames = [line for line in recorded.stderr.splitlines() if line.startswith("  File ")]
     assert frames
-    assert all("my suite.py" in frame for frame in frames)
+    assert all("my suite" in frame for frame in frames)
     assert "ValueError: no access" in recorded.stderr
+    assert "No module named 'absent'" in recorded.stderr
     assert ".cpp:" not in recorded.stderr
     assert "Warning:" not in recorded.stderr
     assert "tracekit summarize traces/my_suite/" in recorded.stderr

@@ -3,7 +3,6 @@
 import shlex
 import signal
 import sys
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, UsageError
 from tracekit.report.escape import printable
 from tracekit.wording import counted
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from tracekit.record.messages import Stopped
     from tracekit.record.plan import PlannedCase
     from tracekit.record.recorder import Recorder
+    from tracekit.record.scripts import ScriptRecorder
 
 _COUNT = click.IntRange(min=1)
 
@@ -96,9 +96,7 @@ def command(scripts: Sequence[Path], out: Path, processes: int, **choices: Any) 
     python, while a few of its steps are recorded.
     """
     from tracekit.record.options import Options
-    from tracekit.record.ranks import join_team
     from tracekit.record.runner import check_choices, open_recorder, script_folders
-    from tracekit.record.scripts import ScriptRecorder
 
     options = Options(**choices)
     with _ending_tidily(), ExitStack() as stack:
@@ -106,25 +104,51 @@ def command(scripts: Sequence[Path], out: Path, processes: int, **choices: Any) 
             stack.enter_context(open_recorder(script, out / name, options))
             for script, name in script_folders(scripts).items()
         ]
-        check_choices(recorders, options)
-        recorders = [recorder for recorder in recorders if recorder.plan.cases]
-        team = join_team()
-        tally: Counter[str] = Counter()
-        unmodified = [r for r in recorders if isinstance(r, ScriptRecorder)]
-        for recorder in recorders:
-            record = _record_script if recorder in unmodified else _record_scenarios
-            record(recorder, processes, _Reporter(tally, leads=team.rank == 0))
-            recorder.close()
-        script_code = next((r.exit_code for r in unmodified if r.exit_code), 0)
-        if not script_code:  # A failed rank leaves at once, since torchrun then ends the rest.
-            team.wait_for_all()
-        if team.rank == 0:
-            _summarize([recorder.run.folder for recorder in recorders], out, bool(unmodified))
-        if tally["failed"] and not unmodified and team.rank == 0:
-            click.echo(f"Error: {counted(tally['failed'], 'case')} failed; see above.", err=True)
-        if not script_code:
-            team.wait_for_all()
-    sys.exit(script_code or min(tally["failed"], 1))
+        planned = [recorder for recorder in recorders if _can_plan(recorder)]
+        if planned == recorders:
+            check_choices(recorders, options)
+        code = _record_all(
+            [recorder for recorder in planned if recorder.plan.cases], processes, out
+        )
+    sys.exit(code or int(planned != recorders))
+
+
+def _can_plan(recorder: "Recorder") -> bool:
+    """A script that cannot even be imported does not hold up the others."""
+    try:
+        return recorder.plan is not None
+    except UsageError:
+        raise
+    except TracekitError as error:
+        _tell(f"Error: {error}")
+        return False
+
+
+def _record_all(recorders: list["Recorder"], processes: int, out: Path) -> int:
+    from tracekit.record.ranks import join_team
+    from tracekit.record.scripts import ScriptRecorder
+
+    team = join_team()
+    runs, failures, script_code = [], 0, 0
+    for recorder in recorders:
+        runs.append(recorder.run.folder)
+        if isinstance(recorder, ScriptRecorder):
+            sound = _record_script(recorder, processes)
+            script_code = script_code or recorder.exit_code or int(not sound)
+            if recorder.exit_code and team.size > 1:
+                return recorder.exit_code  # At once, so that torchrun ends the other ranks.
+            if recorder.exit_code > 128:  # A signal was meant for the whole command.
+                break
+        else:
+            failures += _record_scenarios(recorder, processes, leads=team.rank == 0)
+        recorder.close()
+    team.wait_for_all()
+    if team.rank == 0:
+        _summarize(runs, out, any(isinstance(recorder, ScriptRecorder) for recorder in recorders))
+        if failures:
+            _tell(f"Error: {counted(failures, 'case')} failed; see above.")
+    team.wait_for_all()
+    return script_code or int(failures > 0)
 
 
 @contextmanager
@@ -140,40 +164,37 @@ def _ending_tidily() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-class _Reporter:
-    """Tells of cases that did not go well. Ranks other than the first add only tracebacks."""
-
-    def __init__(self, tally: Counter[str], leads: bool) -> None:
-        self.leads = leads
-        self._tally = tally
-
-    def __call__(self, case: "PlannedCase", stopped: "Stopped | None") -> bool:
-        self._tally[stopped.status if stopped else "recorded"] += 1
-        if stopped and (self.leads or stopped.details):
-            lines = [f"{case.name} {stopped.status}: {stopped.reason}"]
-            if stopped.details:
-                separator = "\n" if "\n" in stopped.details else " "
-                lines = f"{case.name} {stopped.status}:{separator}{stopped.details}".split("\n")
-            erase = "\r\033[K" if sys.stderr.isatty() else ""
-            click.echo(erase + "\n".join(map(printable, lines)), err=True)
-        return stopped is None
+def _tell(text: str) -> None:
+    erase_progress = "\r\033[K" if sys.stderr.isatty() else ""
+    click.echo(erase_progress + "\n".join(map(printable, text.split("\n"))), err=True)
 
 
-def _record_script(recorder: "Recorder", processes: int, report: _Reporter) -> None:
+def _tell_why(case: "PlannedCase", stopped: "Stopped") -> None:
+    separator = "\n" if "\n" in stopped.details else " "
+    _tell(f"{case.name} {stopped.status}:{separator}{stopped.details or stopped.reason}")
+
+
+def _record_script(recorder: "ScriptRecorder", processes: int) -> bool:
+    """The run that goes to its end comes last, so that what it saves is what remains."""
     (case,) = recorder.plan.cases
-    report.leads = True
-    # The run that goes to its end comes last, so that the files which it saves are what remains.
-    for _ in range(processes - 1):
-        if not report(case, recorder.add_timing(case)):
+    sound = True
+    for process in [recorder.add_timing] * (processes - 1) + [recorder.record]:
+        if stopped := process(case):
+            _tell_why(case, stopped)
+            sound &= stopped.status == "skipped"
+        if recorder.exit_code:
             break
-    report(case, recorder.record(case))
+    return sound
 
 
-def _record_scenarios(recorder: "Recorder", processes: int, report: _Reporter) -> None:
-    """Round after round over the cases, so that a slow spell is spread among them."""
+def _record_scenarios(recorder: "Recorder", processes: int, leads: bool) -> int:
+    """Round after round over the cases, so that a slow spell is spread among them.
+
+    Returns the number that failed. Ranks that do not lead show only their own tracebacks.
+    """
     turns = [(turn, case) for turn in range(processes) for case in recorder.plan.cases]
-    drawn = report.leads and sys.stderr.isatty()
-    stopped = set()
+    drawn = leads and sys.stderr.isatty()
+    ended: dict[str, str] = {}
     bar: Any = click.progressbar(
         length=len(turns),
         file=sys.stderr,
@@ -190,14 +211,17 @@ def _record_scenarios(recorder: "Recorder", processes: int, report: _Reporter) -
 
     with bar:
         for number, (turn, case) in enumerate(turns, 1):
-            if case.name not in stopped:
-                if report.leads and not drawn:
+            if case.name not in ended:
+                if leads and not drawn:
                     click.echo(printable(f"[{number}/{len(turns)}] {case.name}"), err=True)
                 recorder.on_stage = partial(show, case.name)
                 recorder.on_stage("starting")
-                if not report(case, recorder.add_timing(case) if turn else recorder.record(case)):
-                    stopped.add(case.name)
+                if stopped := recorder.add_timing(case) if turn else recorder.record(case):
+                    ended[case.name] = stopped.status
+                    if leads or stopped.details:
+                        _tell_why(case, stopped)
             bar.update(1, "")
+    return list(ended.values()).count("failed")
 
 
 def _summarize(runs: list[Path], out: Path, to_stderr: bool) -> None:

@@ -16,7 +16,7 @@ from tracekit.record.modules import Discovered, discovering
 from tracekit.record.options import Options
 from tracekit.record.series import PATIENCE_IN_CALLS, Series
 from tracekit.record.session import Session
-from tracekit.record.steps import Evidence, StepFinder
+from tracekit.record.steps import Evidence, RegionWatcher, StepFinder
 
 
 class LiveRecording:
@@ -31,7 +31,7 @@ class LiveRecording:
         self._case = case
         self._options = options
         self._finder = StepFinder(self)
-        self._hook, self._watch = ExitStack(), ExitStack()
+        self._hook, self._watch, self._region_watch = ExitStack(), ExitStack(), ExitStack()
         self._discovery: ExitStack | None = None
         self._discovered = Discovered()
         self._session: Session | None = None
@@ -81,6 +81,8 @@ class LiveRecording:
         self._calls_without_gradients += not torch.is_grad_enabled()
         if self._calls_without_gradients > PATIENCE_IN_CALLS:
             self.finish()  # Training is over, and what follows must not be slowed.
+            if self._options.stop_early:
+                raise SystemExit(0)
         return self._series.model_call() if self._series else nullcontext()
 
     def step_ended(self, first: bool) -> None:
@@ -95,6 +97,7 @@ class LiveRecording:
                 self._case.store_timing(self._series)
                 self._series, done = None, True
                 self._watch.close()
+                self._region_watch.close()
         if done and self._finder.evidence is not Evidence.MODEL:  # Or an optimizer may yet come.
             self._end()
         if self._options.stop_early and (done or self not in self.running):
@@ -120,6 +123,8 @@ class LiveRecording:
         self._case.counts_all_cpu_memory = False  # Of any later session.
 
     def _watch_models(self) -> None:
+        self._region_watch.close()
+        self._region_watch.enter_context(watching(RegionWatcher(self._finder)))
         if self._discovery is None:
             self._discovery = ExitStack()
             self._discovered = self._discovery.enter_context(discovering())
@@ -141,6 +146,7 @@ class LiveRecording:
         with suppress(Exception), ExitStack() as undo:
             undo.callback(self._hook.close)
             undo.callback(self._watch.close)
+            undo.callback(self._region_watch.close)
             undo.callback(self.conclude_discovery)
             if self._session:
                 undo.callback(self._session.stop)

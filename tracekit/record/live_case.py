@@ -6,7 +6,7 @@ from pathlib import Path
 from tracekit.errors import TracekitError
 from tracekit.record.machine import describe_environment, device_in_use
 from tracekit.record.measure import compile_us
-from tracekit.record.modules import Discovered
+from tracekit.record.modules import Discovered, resident
 from tracekit.record.options import Options
 from tracekit.record.private import storable_error
 from tracekit.record.save import NoOperatorsError, case_folder, save_case, scratch_file
@@ -57,7 +57,10 @@ class LiveCase:
                 parameters=sum(p.numel() for p in parameters),
                 trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
             )
-        boundaries = self._choose_steps(case, series, session, first_call) if series else None
+        boundaries = None
+        if series:
+            boundaries = self._choose_steps(case, series, session, first_call, discovered)
+            case.counts_all_cpu_memory |= bool(boundaries)  # Cutting completes the totals.
         if failure:
             case.warnings.append(f"The recording ended when {failure}.")
         if device.type == "cuda" and session.visible_gpus != os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -72,7 +75,12 @@ class LiveCase:
         self._note(Outcome(case="", status="recorded"))
 
     def _choose_steps(
-        self, case: Case, series: Series, session: Session, first_call: int | None
+        self,
+        case: Case,
+        series: Series,
+        session: Session,
+        first_call: int | None,
+        discovered: Discovered,
     ) -> list[int] | None:
         """The traced steps' boundaries or, in a loop too short to reach them, the next best."""
         ended, wanted = len(series.boundaries), series.warmups + self._options.steps
@@ -84,8 +92,9 @@ class LiveCase:
             )
         if ended > series.warmups:
             case.resident = series.resident
-            case.counts_all_cpu_memory = True
             return series.boundaries[series.warmups - 1 :]
+        # Gradients and optimizer state may have moved since, or not have been there yet.
+        case.resident = [r for r in resident(discovered) if r.role in ("parameters", "buffers")]
         if ended > 1:
             return series.boundaries
         if first_call is None:

@@ -120,6 +120,8 @@ class Measurement:
         # The profiler sets itself up on first use, and upsets malloc for ten steps or so.
         affordable = int(_SLOW_STEP_US / max(self._quickest_us, 1))
         for _ in range(max(min(affordable, _SETTLING_STEPS), self._on_gpu)):
+            with session.boundary():
+                pass
             self._step()
         self.resident = resident(discovered)
         self._stopwatch.agree(0)  # Ranks begin together, so none seems to wait for another.

@@ -47,10 +47,11 @@ def kill(processes: list[psutil.Process]) -> None:
 
 def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     """The traceback that the user's code would have had without tracekit around it."""
-    ours = (f"{Path(tracekit.__file__).parent}{os.sep}", contextlib.__file__)
-    kept = []
+    ours = f"{Path(tracekit.__file__).parent}{os.sep}"
+    kept: list[TracebackType] = []
     while traceback:
-        if not traceback.tb_frame.f_code.co_filename.startswith(ours):
+        file = traceback.tb_frame.f_code.co_filename
+        if not file.startswith(ours) and (kept or file != contextlib.__file__):
             kept.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(kept):

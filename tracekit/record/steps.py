@@ -79,7 +79,7 @@ class StepFinder(Watcher):
             return call()
 
     @contextmanager
-    def compiled_region(self, region: Region) -> Iterator[None]:
+    def compiled_call(self, region: Region) -> Iterator[None]:
         at_top_level = self._at_top_level()
         self._in_compiled_code = True
         try:
@@ -132,6 +132,20 @@ class StepFinder(Watcher):
 
     def _at_top_level(self) -> bool:
         return not self._in_model and self._on_the_loop()
+
+
+class RegionWatcher(Watcher):
+    """The finder's view of compiled calls.
+
+    A step must end outside all other watchers' work. That takes the last watcher for module
+    calls, and the first for compiled regions.
+    """
+
+    def __init__(self, finder: StepFinder) -> None:
+        self._finder = finder
+
+    def compiled_region(self, region: Region) -> AbstractContextManager[object]:
+        return self._finder.compiled_call(region)
 
 
 # A compiled optimizer runs its hooks with the compiler on.
