@@ -9,12 +9,14 @@ from tracekit.scenario import skip as skip
 
 if TYPE_CHECKING:
     from tracekit.notebook import load as load
+    from tracekit.record.compared import compare_runs as compare_runs
     from tracekit.record.context import recording as recording
     from tracekit.record.profile import profile as profile
 
 # Imported on first use, since they bring torch or pandas with them.
 _LAZY = {
     "load": "tracekit.notebook",
+    "compare_runs": "tracekit.record.compared",
     "recording": "tracekit.record.context",
     "profile": "tracekit.record.profile",
 }

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -122,9 +123,8 @@ _FORMULAS: list[tuple[str, Callable[[_Call], Work]]] = [
 ]
 
 
+@lru_cache(maxsize=4096)
 def formula(name: str) -> Callable[[_Call], Work] | None:
-    if not name.startswith("aten::"):
-        return None
     return next((f for pattern, f in _FORMULAS if re.fullmatch(f"aten::(?:{pattern})", name)), None)
 
 

@@ -29,7 +29,7 @@ class Attribution:
 
     def starting(self, prefixes: str | tuple[str, ...]) -> Array:
         """Which host rows have a name that starts so."""
-        return self.trace.named(self.trace.host, lambda name: name.startswith(prefixes))
+        return self.trace.named(self.trace.host, starting=prefixes)
 
     @cached_property
     def is_node(self) -> Array:

@@ -58,7 +58,7 @@ class Counted:
 def count_work(trace: Trace) -> Counted | None:
     """None if the trace has no shapes."""
     host = trace.host
-    wanted = trace.named(host, formula)
+    wanted = trace.named(host, formula, starting="aten::")
     # Autocast calls an operator again from inside itself, with the types that really run.
     rows = np.flatnonzero(wanted)
     outer = at(arrays.nearest(host.parent, wanted), host.parent[rows], -1)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from tracekit.analysis.attribution import NODE_PREFIX, PHASES, Attribution, microseconds
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, Intervals, at, covered, sum_by
-from tracekit.trace.kinds import Kind
+from tracekit.trace.kinds import RUNTIME_PREFIXES, Kind
 
 CAUSES = ("host", "synchronisation", "stream_wait", "kernel_gaps", "unknown")
 BETWEEN_OPERATORS = "(between operators)"
@@ -85,7 +85,9 @@ def find_gaps(events: Attribution) -> Gaps:
 def _blocking_calls(events: Attribution) -> tuple[Array, Array]:
     """The calls that waited for the device in order of their ends, and how long each waited."""
     trace, host = events.trace, events.trace.host
-    blocking = trace.named(host, _BLOCKING_CALL) & (host.kind == Kind.RUNTIME)
+    blocking = trace.named(host, _BLOCKING_CALL, starting=RUNTIME_PREFIXES) & (
+        host.kind == Kind.RUNTIME
+    )
     # An "asynchronous" copy into pageable memory returns only when it is done.
     read_back = trace.device.launch[trace.named(trace.device, r"^Memcpy DtoH.*Pageable")]
     blocking[read_back[read_back >= 0]] = True

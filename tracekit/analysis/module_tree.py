@@ -32,7 +32,7 @@ class ModuleTree:
 def find_modules(events: Attribution) -> ModuleTree | None:
     trace, host, frames = events.trace, events.trace.host, events.trace.frames
     for prefix in (MODULE_PREFIX, _FRAME_PREFIX):
-        if len(rows := np.flatnonzero(trace.named(frames, f"^{prefix}"))):
+        if len(rows := np.flatnonzero(trace.named(frames, starting=prefix))):
             break
     else:
         return None

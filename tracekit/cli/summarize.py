@@ -1,5 +1,6 @@
 """`tracekit summarize`."""
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _SECTIONS = ("operators", "modules", "memory", "device", "kernels", "efficiency", "ranks")
 _SORTS = ("self-device", "total-device", "self-host", "total-host", "calls", "name")
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _POSITIVE = click.FloatRange(0, min_open=True)
 
 
@@ -72,6 +74,7 @@ def command(
     """
     # Nothing here multiplies matrices, and starting BLAS's threads is a third of numpy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from tracekit.analysis.hardware import Peaks
     from tracekit.api import Options, summarize
     from tracekit.report import text

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from itertools import count
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,6 +17,8 @@ from tracekit.trace.schema import DETAIL_FIELDS, Schema, schema
 
 NO_TIME = -(1 << 62)
 Columns = dict[str, Array]
+Label = tuple[str | Kind, str, int | str, int | str]
+"""What many events share: the category or else the kind, the name, process and thread."""
 
 # Below this many microseconds, a float64 holds three decimals exactly enough.
 _EXACT_FLOAT_US = 1 << 43
@@ -26,37 +28,27 @@ _INSTANTS = {MEMORY: Kind.MEMORY, OUT_OF_MEMORY: Kind.MEMORY, "Record Window End
 _detail_values = attrgetter(*DETAIL_FIELDS.values())
 
 
-class Label(NamedTuple):
-    """What many events share."""
-
-    kind: Kind
-    category: str
-    name: str
-    process: int | str
-    thread: int | str
-
-
 @dataclass
 class Part:
     """The events of one stretch of the file, in file order. Times are whole nanoseconds."""
 
     labels: list[Label]
+    kinds: bytes
     details: list[bytes]
     tables: dict[str, Columns]
     unusable: int
 
 
-class _Labels(dict[tuple[Any, ...], int]):
+class _Labels(dict[Label, int]):
     def __init__(self) -> None:
-        self.seen: list[Label] = []
         self.kinds = bytearray()
 
-    def __missing__(self, key: tuple[Any, ...]) -> int:
-        category, name, process, thread, *given = key
-        kind = given[0] if given else kind_of(category, name, process)
-        self[key] = index = len(self.seen)
-        self.seen.append(Label(kind, category, name, process, thread))
-        self.kinds.append(kind)
+    def __missing__(self, label: Label) -> int:
+        category, name, process, _ = label
+        self.kinds.append(
+            category if isinstance(category, Kind) else kind_of(category, name, process)
+        )
+        self[label] = index = len(self)
         return index
 
 
@@ -123,7 +115,13 @@ class Decoder:
             table: {name: np.frombuffer(data, dtype) for name, (dtype, data) in columns.items()}
             for table, columns in self._tables.items()
         }
-        return Part(self._labels.seen, list(self._details), tables, self._unusable)
+        return Part(
+            list(self._labels),
+            bytes(self._labels.kinds),
+            list(self._details),
+            tables,
+            self._unusable,
+        )
 
     def _decode(self, piece: bytes) -> tuple[list[Any], Schema]:
         """Decode times in the cheapest type that keeps them exact."""
@@ -209,7 +207,7 @@ class Decoder:
 
     def _add_points(self, events: list[Any], kind: Kind, time: type, ids: list[int]) -> None:
         if events:
-            label = _column([self._labels["", "", e.pid, e.tid, kind] for e in events], "i")
+            label = _column([self._labels[kind, "", e.pid, e.tid] for e in events], "i")
             self._append(
                 "points", {"label": label, "start": _starts(events, time), "id": _column(ids)}
             )

@@ -7,6 +7,7 @@ from tracekit.marks import MODULE_PREFIX
 STEP_PREFIX = "ProfilerStep#"
 OPTIMIZER_PREFIX = "Optimizer."
 DATA_LOADER_PREFIX = "enumerate(DataLoader)"
+RUNTIME_PREFIXES = ("cu", "hip")
 MEMORY = "[memory]"
 OUT_OF_MEMORY = "[OutOfMemory]"
 
@@ -55,8 +56,17 @@ _HIDDEN_BY_TORCH = {
 }
 
 
+_TELLING_PREFIXES = (
+    *_HIDDEN_BY_TORCH,
+    *(MEMORY, OUT_OF_MEMORY, STEP_PREFIX, MODULE_PREFIX, OPTIMIZER_PREFIX, DATA_LOADER_PREFIX),
+    *("dma_request", "event_"),
+)
+
+
 def kind_of(category: str, name: str, process: int | str) -> Kind:
     """The kind of a span."""
+    if category in _KINDS and not name.startswith(_TELLING_PREFIXES):
+        return _KINDS[category]
     if name in (MEMORY, OUT_OF_MEMORY):
         return Kind.MEMORY
     category = category.lower()

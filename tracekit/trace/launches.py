@@ -1,19 +1,17 @@
 """Links device work to the calls that launched it, and weeds out impossible device times."""
 
-import re
-
 import numpy as np
 
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array
 from tracekit.trace.decode import Columns
-from tracekit.trace.kinds import Kind
+from tracekit.trace.kinds import RUNTIME_PREFIXES, Kind
 from tracekit.trace.merge import keep
 from tracekit.trace.nesting import Warn
 from tracekit.trace.table import Trace
 from tracekit.wording import counted
 
-_LAUNCH = re.compile(r"^(?:cu|hip)\w*(?:Launch(?:Cooperative)?Kernel|GraphLaunch)")
+_LAUNCH = r"Launch(Cooperative)?Kernel|GraphLaunch"
 _FAR_OUTSIDE_NS = 600 * 10**9
 _OVERLAP_NS = 100_000
 _CLOCK_SKEW_NS = 1_000_000
@@ -77,7 +75,7 @@ def launch_warnings(trace: Trace, answered: Array, counters: bool) -> list[str]:
     """`answered` are the host rows whose device work was written, usable or not."""
     host, device = trace.host, trace.device
     warnings = []
-    launches = trace.named(host, _LAUNCH.search) & (host.kind == Kind.RUNTIME)
+    launches = trace.named(host, _LAUNCH, starting=RUNTIME_PREFIXES) & (host.kind == Kind.RUNTIME)
     launches &= ~arrays.at(launches, host.parent, False)  # a runtime call's own driver call
     rows = np.flatnonzero(launches)
     has_work = np.zeros(len(host) + 1, bool)
@@ -109,7 +107,7 @@ def _in_capture(trace: Trace, rows: Array) -> Array:
     """Launches during graph capture are only written down, not run."""
     host = trace.host
     begins, ends = (
-        np.sort(host.start[trace.named(host, f"^(cu|hip).*Stream{edge}Capture")])
+        np.sort(host.start[trace.named(host, f"Stream{edge}Capture", starting=RUNTIME_PREFIXES)])
         for edge in ("Begin", "End")
     )
     time = host.start[rows]

@@ -3,11 +3,12 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
 from tracekit.trace.arrays import Array, at
-from tracekit.trace.decode import Columns, Label, Part
+from tracekit.trace.decode import Columns, Part
 from tracekit.trace.kinds import Kind
 
 _COLUMNS = {
@@ -42,17 +43,20 @@ def keep(table: Columns, rows: Array) -> None:
 def merge(parts: list[Part]) -> Merged:
     """Takes the columns out of the parts as it goes."""
     labels = [label for part in parts for label in part.labels]
-    texts = [_name(label) if label.kind is Kind.FRAME else label.name for label in labels]
-    names = sorted(set(texts))
-    places = {(label.process, label.thread) for label in labels}
+    kinds = np.frombuffer(b"".join(part.kinds for part in parts), np.uint8)
+    texts = [label[1] for label in labels]
+    for index in np.flatnonzero(kinds == Kind.FRAME).tolist():
+        texts[index] = _frame_name(texts[index])
+    names = sorted(dict.fromkeys(texts))
+    places = {label[2:] for label in labels}
     tracks = sorted({_track(*place) for place in places}, key=_track_order)
-    name_index = {name: index for index, name in enumerate(names)}
-    track_index = {track: index for index, track in enumerate(tracks)}
+    name_index = dict(zip(names, count(), strict=False))
+    track_index = dict(zip(tracks, count(), strict=False))
     place_index = {place: track_index[_track(*place)] for place in places}
     of_label: Columns = {
-        "name": np.array([name_index[text] for text in texts], np.int32),
-        "track": np.array([place_index[x.process, x.thread] for x in labels], np.int32),
-        "kind": np.array([label.kind for label in labels], np.uint8),
+        "name": np.fromiter(map(name_index.__getitem__, texts), np.int32),
+        "track": np.array([place_index[label[2:]] for label in labels], np.int32),
+        "kind": kinds,
     }
     details = _renumber(parts)
     tables = {}
@@ -64,7 +68,7 @@ def merge(parts: list[Part]) -> Merged:
         tables[name] = table | {column: values.take(label) for column, values in of_label.items()}
     unused: Counter[tuple[Kind, str]] = Counter()
     for index, times in Counter(_joined(parts, "unused", "label").tolist()).items():
-        unused[labels[index].kind, labels[index].category] += times
+        unused[Kind(kinds[index]), str(labels[index][0])] += times
     return Merged(names, tracks, details, tables, unused)
 
 
@@ -91,11 +95,11 @@ def _joined(parts: list[Part], table: str, column: str) -> Array:
     return found[0] if len(found) == 1 else np.concatenate(found)
 
 
-def _name(frame: Label) -> str:
+def _frame_name(name: str) -> str:
     r"""Unescaped Windows paths such as `torch\nn\functional.py` are valid JSON by accident."""
-    if frame.name.isprintable() or not (path := _WINDOWS_PATH.match(frame.name)):
-        return frame.name
-    return path[0].translate(_BACK_TO_LETTERS) + frame.name[path.end() :]
+    if name.isprintable() or not (path := _WINDOWS_PATH.match(name)):
+        return name
+    return path[0].translate(_BACK_TO_LETTERS) + name[path.end() :]
 
 
 def _track(process: int | str, thread: int | str) -> tuple[int | str, int | str]:

@@ -32,6 +32,7 @@ _NEXT_VALUE = re.compile(rb"[^\s,]")
 _KINETO_KEY = re.compile(rb'"(?:schemaVersion|deviceProperties|distributedInfo)"\s*:')
 _MOST_NESTED_EVENT_KEYS = 100
 _MOST_FALSE_ENDS = 4
+_TAIL_BYTES = 4096
 
 _value_at = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
 
@@ -156,6 +157,8 @@ def scan(
         target = done.end + PIECE_BYTES
         if stop is not None:
             target = min(target, max(stop, done.end))
+        if not window.fill(target) and window.end - _TAIL_BYTES > done.end:
+            target = window.end - _TAIL_BYTES  # The last piece must be walked, so keep it short.
         cut = window.find(_CUT, target, PIECE_BYTES)
         if cut and _accepts(consume, window.bracketed(done.end, cut[0] + 1)):
             done.end = cut[1]

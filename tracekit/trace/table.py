@@ -1,6 +1,7 @@
 """The event table. Times are nanoseconds after `Trace.origin_ns`, and row -1 means "none"."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -204,10 +205,21 @@ class Trace:
         found: dict[str, Any] = self.details[index] if self.details and index >= 0 else {}
         return found
 
-    def named(self, table: Table, test: str | Callable[[str], Any]) -> Array:
-        """Which rows have a name that passes the test, or that the regular expression finds."""
+    def named(
+        self,
+        table: Table,
+        test: str | Callable[[str], Any] | None = None,
+        *,
+        starting: str | tuple[str, ...] = "",
+    ) -> Array:
+        """Which rows have a name that starts so, and that the test or regular expression accepts.
+
+        Names are sorted, so a prefix narrows the search without looking at each.
+        """
         passes = re.compile(test).search if isinstance(test, str) else test
-        present = table.distinct_names
         chosen = np.zeros(len(self.names), bool)
-        chosen[present] = [bool(passes(self.names[name])) for name in present.tolist()]
-        return chosen.take(table.name)
+        for prefix in (starting,) if isinstance(starting, str) else starting:
+            bounds = [bisect_left(self.names, edge) for edge in (prefix, f"{prefix}\U0010ffff")]
+            found = table.distinct_names[slice(*np.searchsorted(table.distinct_names, bounds))]
+            chosen[found] = not passes or [bool(passes(self.names[n])) for n in found.tolist()]
+        return chosen.take(table.name) if chosen.any() else np.zeros(len(table), bool)

@@ -18,7 +18,7 @@ _NOTICEABLE_NS = 500_000
 _SHORT_KERNEL_NS = 50_000
 _LAUNCH_GAP_NS = 500_000
 _MANY_KERNELS = 40
-_COMPILING = r"\(dynamo_timed\)$|^(_compile\.)?compile_inner$|^entire_frame_compile$"
+_COMPILING = ("(dynamo_timed)", "compile_inner", "entire_frame_compile")
 
 
 def data_loading(evidence: Evidence) -> Finding | None:
@@ -109,7 +109,7 @@ def optimizer_heavy(evidence: Evidence) -> Finding | None:
 
 def recompilation(evidence: Evidence) -> Finding | None:
     events, trace, host = evidence.events, evidence.events.trace, evidence.events.trace.host
-    rows = host.outermost(trace.named(host, _COMPILING))
+    rows = host.outermost(trace.named(host, lambda name: name.endswith(_COMPILING)))
     if not len(rows):
         return None
     # A region's second number counts how often its function has been compiled before.
