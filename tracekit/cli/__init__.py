@@ -12,6 +12,8 @@ COMMANDS = {
     "record": "Time and trace scenarios, or an unmodified script.",
     "summarize": "Report operators, phases and memory of traces.",
     "compare": "Say whether a change is really slower, and why.",
+    "view": "Open traces in TensorBoard, at the tracekit tab.",
+    "export": "Cut, merge and convert traces for other viewers.",
 }
 
 

@@ -10,7 +10,6 @@ import click
 
 from tracekit.cli import output as out
 from tracekit.cli.record import _settings, _WithScriptArguments
-from tracekit.errors import UsageError
 from tracekit.report.escape import printable
 
 if TYPE_CHECKING:
@@ -130,11 +129,11 @@ def command(
 
 
 def _render(comparison: "Comparison", form: str, top: int | None, table: str) -> str | bytes:
+    from tracekit.report import blocks, data
     from tracekit.report import comparison as report
-    from tracekit.report import data
 
     if form == "text":
-        return report.render(comparison, top, out.width())
+        return blocks.as_text(report.report(comparison, top), out.width())
     if form == "markdown":
         return report.render_markdown(comparison, top)
     if form == "json":
@@ -143,7 +142,9 @@ def _render(comparison: "Comparison", form: str, top: int | None, table: str) ->
         return data.as_csv(
             (report.case_rows if table == "cases" else report.change_rows)(comparison)
         )
-    raise UsageError(f"A comparison cannot be written as {form}.")
+    from tracekit.report import html
+
+    return html.render_comparison(comparison)
 
 
 def _conclude(comparison: "Comparison") -> int:

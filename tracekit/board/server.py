@@ -1,0 +1,45 @@
+"""TensorBoard on loopback, for `tracekit view`."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import urlsplit
+
+from tensorboard import default, program
+from werkzeug import Response
+
+from tracekit.board.plugin import NAME, Plugin
+from tracekit.errors import TracekitError
+
+_Application = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
+_LOOPBACK = "127.0.0.1"
+
+
+def start(path: str, port: int | None) -> str:
+    """Serve in the background, and give the tab's address.
+
+    Other installed plugins stay out: torch-tb-profiler would parse every trace at once, with
+    many times the time and memory.
+    """
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)
+    board = program.TensorBoard([*default.get_static_plugins(), Plugin], server_class=_server)
+    board.configure(logdir=path, host=_LOOPBACK, port=port, load_fast="false")
+    try:
+        return f"{board.launch()}#{NAME}"
+    except program.TensorBoardServerException as error:
+        raise TracekitError(f"{error.msg}. Choose another with --port.") from error
+
+
+def _server(application: _Application, flags: Any) -> Any:
+    def local_only(environ: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
+        """A web page can point its own name at loopback, but cannot hide that name."""
+        if urlsplit(f"//{environ.get('HTTP_HOST', '')}").hostname in (
+            _LOOPBACK,
+            "localhost",
+            "::1",
+        ):
+            return application(environ, respond)
+        refusal = "This server answers to localhost only. Behind a proxy, run `tensorboard`."
+        return Response(refusal, 403)(environ, respond)
+
+    return program.create_port_scanning_werkzeug_server(local_only, flags)

@@ -1,0 +1,115 @@
+"""`tracekit export`."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+
+from tracekit.cli import output as out
+from tracekit.errors import UsageError
+from tracekit.report.escape import printable
+
+_NUMBERS = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
+
+
+class _Numbers:
+    """A list such as 0,3-5."""
+
+    def __init__(self, text: str) -> None:
+        self._ranges = []
+        for part in text.split(","):
+            found = _NUMBERS.fullmatch(part.strip())
+            if not found or int(found[1]) > int(found[2] or found[1]):
+                raise ValueError(f"{text!r} is not a list of numbers and ranges, such as 0,3-5.")
+            self._ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+
+    def __contains__(self, number: object) -> bool:
+        return any(number in each for each in self._ranges)
+
+
+@click.command("export")
+@click.argument("paths", nargs=-1, required=True)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(path_type=Path),
+    help="The file to write, gzipped if it ends in .gz; for tensorboard, a folder.",
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["trace", "tensorboard", "folded"]),
+    help="[default: folded for a .folded file, else trace]",
+)
+@click.option("--steps", type=_Numbers, metavar="LIST", help="Keep these steps, such as 3,5-7.")
+@click.option("--ranks", type=_Numbers, metavar="LIST", help="Keep these ranks of a job.")
+@click.option("--no-python", is_flag=True, help="Leave Python frames out.")
+@click.option("--keep-metadata", is_flag=True, help="Keep host names and free-form metadata.")
+@click.option(
+    "--clock",
+    type=click.Choice(["device", "host"]),
+    help="Whose time folded stacks hold.  [default: the device's, if it did work]",
+)
+def command(
+    paths: tuple[str, ...],
+    output: Path | None,
+    form: str | None,
+    steps: _Numbers | None,
+    ranks: _Numbers | None,
+    no_python: bool,
+    keep_metadata: bool,
+    clock: str | None,
+) -> None:
+    """Cut, merge and convert traces for other viewers. PATHS are never changed.
+
+    \b
+    trace        JSON for Perfetto. A job's ranks are merged onto one clock.
+    tensorboard  Copies that torch-tb-profiler finds and reads rightly.
+    folded       Stacks for flame-graph tools, in nanoseconds.
+    """
+    from tracekit.api import export
+    from tracekit.store.discover import discover
+
+    form = form or ("folded" if output and output.suffix == ".folded" else "trace")
+    _check_output(output, form)
+    wanted = export.Wanted(steps, ranks, python=not no_python, metadata=keep_metadata)
+    found = discover(paths)
+    with out.progress_bar("Reading") as progress:
+        inputs = export.choose(found, wanted, progress)
+    targets = export.plugin_targets(inputs, output) if output and form == "tensorboard" else []
+    for target in [output, *targets]:
+        out.refuse_overwriting(target, [*paths, *(source.path for source in found.sources)])
+    warnings = []
+    if form == "folded" or output is None:
+        on_device = any(one.has_device_work for one in inputs)
+        if clock == "device" and not on_device:
+            raise UsageError(f"{inputs[0].path}: has no device work. Use --clock host.")
+        out.emit(_as_folded(export.folded(inputs, wanted, on_device and clock != "host")), output)
+    else:
+        with out.progress_bar("Writing") as progress:
+            for done, (one, target) in enumerate(zip(inputs, targets, strict=False), 1):
+                export.write_plugin_copy(one, wanted, target)
+                progress(done / len(inputs))
+            if form == "trace":
+                warnings = export.write_trace(inputs, wanted, output, progress)
+    for line in [*(f"Warning: {w}" for w in warnings), *[f"Wrote {output}."] * bool(output)]:
+        click.echo(printable(line), err=True)
+
+
+def _check_output(output: Path | None, form: str) -> None:
+    if output is None:
+        if form != "folded":
+            raise UsageError("Say where to write with --output, such as --output slice.json.gz.")
+    elif output.exists() and output.is_dir() != (form == "tensorboard"):
+        needed = "folder" if form == "tensorboard" else "file"
+        raise UsageError(f"{output}: is not a {needed}, which --format {form} writes.")
+
+
+def _as_folded(stacks: Mapping[tuple[str, ...], int]) -> bytes:
+    """The format has no escapes: a semicolon parts frames, and a line break stacks."""
+    lines = (
+        ";".join(printable(name).replace(";", ",") for name in stack) + f" {time}\n"
+        for stack, time in sorted(stacks.items())
+    )
+    return "".join(lines).encode()

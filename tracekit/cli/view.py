@@ -1,0 +1,35 @@
+"""`tracekit view`."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from tracekit.store.files import is_url, unreadable
+
+
+@click.command("view")
+@click.argument("path")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="0 takes any free port.  [default: 6006, or the next free one]",
+)
+def command(path: str, port: int | None) -> None:
+    """Start TensorBoard on this machine only, and print the address of its tracekit tab.
+
+    PATH is a trace, a folder of them, or a URL such as s3://bucket/job.
+    """
+    if not is_url(path):
+        try:
+            Path(path).stat()
+        except OSError as error:
+            raise unreadable(path, error) from error
+    from tracekit.board.server import start
+
+    click.echo(start(path, port))
+    click.echo("Open that address in a browser. Ctrl+C stops the server.", err=True)
+    with suppress(KeyboardInterrupt):
+        threading.Event().wait()

@@ -1,0 +1,184 @@
+"""The viewer as one HTML file: its front end, and as much of the figures as the size cap allows."""
+
+import base64
+import hashlib
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tracekit.api import Summary, TraceSummary, pages, summarize
+from tracekit.compare import Comparison
+from tracekit.compare.page import own_comparison, relocated_comparison
+from tracekit.errors import FileError, TracekitError
+from tracekit.report import assets, text
+from tracekit.report.blocks import as_html
+from tracekit.wording import counted, duration, size
+
+SIZE_CAP = 10_000_000
+_ROOM_FOR_NOTES = 50_000
+_MOST_IN_DETAIL = 48
+_MOST_RANKS_IN_DETAIL = 4
+_MOST_ROWS = 5000
+_FEWEST_ROWS = 25
+_BYTES_A_ROW = 120
+_BYTES_A_SPAN = 24
+_FEWEST_SPANS = 1000
+_MOST_SPANS = 150_000
+_LONGEST_FALLBACK = 200_000
+_ENTRY = 'import "tracekit/file.js";'
+
+
+def render(summary: Summary, comparison: Comparison | None = None, cap: int = SIZE_CAP) -> bytes:
+    """The report opens at the comparison if one is given. A summary of two runs or of two traces
+    gets its own."""
+    opens_at = "compare" if comparison else None
+    comparison = comparison or own_comparison(summary)
+    paths = [trace.run or trace.path for trace in summary.traces]
+    root = pages.common_folder(paths + [skipped.path for skipped in summary.skipped])
+    moved = pages.relocated(summary, root)
+    index = pages.index(moved) | {"opens_at": opens_at, "has_comparison": comparison is not None}
+    head = _head(moved) + _block("plotly", assets.chart_library())
+    if comparison:
+        head += _block("compare", relocated_comparison(comparison, root))
+    room = cap - len(head) - len(_block("index", index)) - _ROOM_FOR_NOTES
+    if room < 0:
+        raise TracekitError(
+            f"The list of {counted(len(summary.traces), 'trace')} alone is over the report's "
+            f"limit of {size(cap)}. Summarize fewer at once, or use `tracekit view`."
+        )
+    contents = _Contents(summary, root, room)
+    index["left_out"] = contents.left_out
+    return b"".join([head, *contents.blocks, _block("index", index), b"</body></html>\n"])
+
+
+def render_comparison(comparison: Comparison) -> bytes:
+    """With the views of those of its traces that were kept."""
+    paths = [side.path for case in comparison.cases for side in (case.before, case.after)]
+    return render(summarize(filter(None, paths), pages.OPTIONS), comparison)
+
+
+def _block(name: str, value: object) -> bytes:
+    """Base64 cannot end its element, whatever the names in it say."""
+    packer = zlib.compressobj(wbits=zlib.MAX_WBITS + 16)
+    raw = value if isinstance(value, bytes) else msgspec.json.encode(value)
+    packed = base64.b64encode(packer.compress(raw) + packer.flush())
+    return b'<script type="application/gzip" data-block="%s">%s</script>\n' % (
+        name.encode(),
+        packed,
+    )
+
+
+def _module(path: Path) -> str:
+    """A module in the page has no folder, so it finds the others by name."""
+    code = re.sub(rb'from "\./', b'from "tracekit/', path.read_bytes())
+    return f"data:text/javascript;base64,{base64.b64encode(code).decode()}"
+
+
+def _head(summary: Summary) -> bytes:
+    modules = {
+        f"tracekit/{path.name}": _module(path) for path in sorted(assets.FOLDER.glob("*.js"))
+    }
+    imports = json.dumps({"imports": modules})
+    digests = (hashlib.sha256(script.encode()).digest() for script in (imports, _ENTRY))
+    allowed = " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
+    fallback = as_html(text.report(summary))
+    return f"""<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data: blob:; \
+style-src 'unsafe-inline'; script-src data: blob: {allowed}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>tracekit report</title><link rel="icon" href="data:,">
+<style>{(assets.FOLDER / "style.css").read_text("utf-8")}</style>
+<script type="importmap">{imports}</script>
+<script type="module">{_ENTRY}</script>
+</head><body><noscript><p>Open this file in a browser with JavaScript for all its views.</p>
+{fallback if len(fallback) < _LONGEST_FALLBACK else ""}</noscript>
+""".encode()
+
+
+class _Contents:
+    """Shares the room out: up to half for the traces' tables, and the rest for their events."""
+
+    def __init__(self, summary: Summary, root: str, room: int) -> None:
+        self.blocks: list[bytes] = []
+        self.left_out: list[str] = []
+        self._root = root
+        self._position = {trace.path: position for position, trace in enumerate(summary.traces)}
+        first, rest = _by_interest(summary)
+        room -= self._add_tables(first + rest, room // 2)
+        self._add_events(first[:_MOST_IN_DETAIL], room, len(summary.traces))
+
+    def _add_tables(self, traces: list[TraceSummary], room: int) -> int:
+        used, shortened, missing = 0, 0, 0
+        for done, trace in enumerate(traces):
+            share = (room - used) // (len(traces) - done)
+            most = min(max(share // _BYTES_A_ROW, _FEWEST_ROWS), _MOST_ROWS)
+            while True:
+                page = pages.trace_page(trace, self._root, most)
+                block = _block(f"trace {self._position[trace.path]}", page)
+                if len(block) <= share or most == _FEWEST_ROWS:
+                    break
+                most = max(most // 2, _FEWEST_ROWS)
+            if used + len(block) > room:
+                missing += 1
+                continue
+            self.blocks.append(block)
+            used += len(block)
+            shortened += max(page.rows.values()) > most
+        if shortened:
+            self.left_out.append(
+                f"Tables of {counted(shortened, 'trace')} keep only their costliest rows."
+            )
+        if missing:
+            self.left_out.append(f"There are no tables for {counted(missing, 'trace')}.")
+        return used
+
+    def _add_events(self, traces: list[TraceSummary], room: int, total: int) -> None:
+        kept, resolutions = 0, []
+        for done, trace in enumerate(traces):
+            share = room // (len(traces) - done)
+            try:
+                timelines = pages.Timelines.read(trace.path)
+            except FileError as error:  # as when only a cluster's workers can reach it
+                self.left_out.append(f"{pages.below(self._root, trace.path)}: {error.reason}")
+                continue
+            most = min(share // _BYTES_A_SPAN, _MOST_SPANS)
+            while most >= _FEWEST_SPANS:
+                parts = timelines.everything(most)
+                blocks = [_block(f"{n} {self._position[trace.path]}", p) for n, p in parts.items()]
+                if (length := sum(map(len, blocks))) <= share:
+                    self.blocks += blocks
+                    room, kept = room - length, kept + 1
+                    resolutions += _resolutions(parts)
+                    break
+                most = int(most * min(0.9 * share / length, 0.7))
+        if resolutions:
+            self.left_out.append(
+                f"To keep this report small, {counted(len(resolutions), 'timeline')} merged the "
+                f"spans shorter than at most {duration(max(resolutions) / 1000)}."
+            )
+        if kept < total:
+            self.left_out.append(
+                f"To keep this report small, {total - kept:,} of {counted(total, 'trace')} have no "
+                "timeline, memory curve or list of each operator's kernels."
+            )
+
+
+def _resolutions(parts: dict[str, Any]) -> list[int]:
+    coarsest = max(part.resolution_ns for name, part in parts.items() if name.startswith("window"))
+    return [coarsest] if coarsest else []
+
+
+def _by_interest(summary: Summary) -> tuple[list[TraceSummary], list[TraceSummary]]:
+    """The traces worth showing event by event, and the others: a job has its straggler and its
+    first few ranks."""
+    spare = set()
+    for job in summary.jobs:
+        ranks = sorted(job.per_rank, key=lambda one: one.rank != job.straggler)
+        spare |= {one.path for one in ranks[_MOST_RANKS_IN_DETAIL:]}
+    first = [trace for trace in summary.traces if trace.path not in spare]
+    return first, [trace for trace in summary.traces if trace.path in spare]

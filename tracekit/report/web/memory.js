@@ -1,0 +1,134 @@
+// The allocation over time, its peak, and what that is made of.
+import { axis, chart, plain, ranking, unitAxis } from "./chart.js";
+import { colour, themed } from "./colours.js";
+import { busy, fillLater, h } from "./dom.js";
+import * as f from "./format.js";
+import { numbers, table, texts } from "./table.js";
+import { card, choice, columns, empty, note, swatch, tiles, toolbar } from "./widgets.js";
+
+const WHERE = [texts("phase", "phase"), texts("module", "module", { wide: true })];
+const role = (name) => (name === "before" ? "held before recording" : name);
+
+export function memory(context) {
+  const { trace, place, get } = context;
+  const devices = Object.keys(trace.memory);
+  if (!devices.length) return empty("Memory was not recorded. profile_memory=True records it.");
+  const device = devices.includes(place.state.device) ? place.state.device : devices[0];
+  const used = trace.memory[device];
+  const { step, phase, operator, module } = used.peak ?? {};
+  const where = [step && `step ${step}`, phase, operator, module].filter(Boolean).join(", ");
+  const drawn = get("memory").then((curves) => curve(context, device, curves));
+  return [
+    devices.length > 1 && toolbar(choice("Device", devices.map((d) => [d, d]), device, (d) => place.change({ device: d }))),
+    tiles(
+      ["Peak allocation", used.peak_allocated_bytes, f.size, !used.complete && "without tensors made before profiling"],
+      ["At the start", used.baseline_bytes, f.size],
+      ["Growth to the peak", used.growth_bytes, f.size],
+      ["Most reserved", used.peak_reserved_bytes, f.size],
+      ["Out-of-memory events", used.out_of_memory_events || null, f.count],
+    ),
+    card(`Allocated on ${device}`, where && `peaks in ${where}`, fillLater(h("div"), drawn)),
+    columns(composition(used), blocks(used)),
+    used.out_of_memory.length > 0 && failures(used),
+  ];
+}
+
+function curve({ source, trace, get }, device, whole) {
+  const used = trace.memory[device];
+  const [xaxis, us] = unitAxis(f.timeUnit, whole.by_device[device].time_us, { fixedrange: false, showgrid: false });
+  const [yaxis, bytes] = unitAxis(f.sizeUnit, [used.peak_allocated_bytes]);
+  const traces = (curves) => [...shading(curves.bands, us), ...levels(curves.by_device[device], us, bytes), peak(used, us, bytes)];
+  let asked;
+  const relayout = async (change) => {
+    const [from, to] = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
+    if (!source.live || (from == null && !change["xaxis.autorange"])) return;
+    const ns = (value) => Math.max(Math.round(value * us * 1000), 0);
+    const turn = (asked = from == null ? Promise.resolve(whole) : get("memory", { start: ns(from), end: ns(to) }));
+    const curves = await busy(turn.catch(() => whole));
+    if (turn === asked && element.isConnected) Plotly.react(element, traces(curves), element.layout);
+  };
+  const layout = {
+    xaxis,
+    yaxis: { ...yaxis, overlaying: "y2" },
+    yaxis2: axis({ range: [0, 1], visible: false }),
+    showlegend: true,
+    dragmode: "zoom",
+  };
+  const element = chart(340, traces(whole), layout, { relayout });
+  const { events, time_us: points } = whole.by_device[device];
+  const thinned = events > points.length && ` Its ${f.count(events)} events are thinned, keeping the highs and lows.`;
+  return [element, note("Drag to zoom, and double-click to see all.", thinned)];
+}
+
+function shading(bands, us) {
+  return [...new Set(bands.map((band) => band.phase))].map((phase) => {
+    const own = bands.filter((band) => band.phase === phase);
+    return {
+      name: plain(phase),
+      x: own.flatMap((band) => [band.start_us, band.start_us, band.end_us, band.end_us].map((time) => time / us)),
+      y: own.flatMap(() => [0, 1, 1, 0]),
+      yaxis: "y2",
+      mode: "none",
+      fill: "toself",
+      fillcolor: `${colour(phase)}38`,
+      hoverinfo: "skip",
+    };
+  });
+}
+
+function levels({ time_us: times, allocated_bytes: allocated, reserved_bytes: reserved }, us, bytes) {
+  const line = (name, values, style) => ({
+    name,
+    x: times.map((time) => time / us),
+    y: values.map((value) => value / bytes),
+    mode: "lines",
+    line: { shape: "hv", width: 1.4, ...style },
+    hovertext: values.map((value, i) => `${f.size(value)} ${name} at ${f.time(times[i])}`),
+    hoverinfo: "text",
+  });
+  const total = line("allocated", allocated, { color: themed("text") });
+  return reserved ? [line("reserved", reserved, { color: themed("muted"), dash: "dot" }), total] : [total];
+}
+
+function peak({ peak: where, peak_allocated_bytes: height }, us, bytes) {
+  return {
+    x: [(where?.time_us ?? 0) / us],
+    y: [height / bytes],
+    text: [height == null ? "" : `peak ${f.size(height)}`],
+    mode: "markers+text",
+    textposition: where ? "top center" : "top right",
+    textfont: { color: themed("text") },
+    marker: { color: colour("slower"), size: 9 },
+    cliponaxis: false,
+    showlegend: false,
+    hoverinfo: "skip",
+  };
+}
+
+function composition({ at_peak: parts }) {
+  if (!parts) return card("At the peak", null, note("This trace has no addresses, so its blocks cannot be followed."));
+  const held = Object.entries(parts).filter(([, size]) => size).sort((a, b) => b[1] - a[1]);
+  const tints = new Map(held.map(([name]) => [role(name), colour(name)]));
+  const options = { format: f.size, unitOf: f.sizeUnit, tint: (name) => tints.get(name) };
+  return card("At the peak", "by role", ranking(held.map(([name, size]) => [role(name), size]), options));
+}
+
+function blocks({ largest_blocks: rows }) {
+  return rows.length > 0 && card("Largest blocks", "alive at the peak", table(rows, [
+    texts("block", (row) => row.name ?? row.operator ?? "–", { wide: true }),
+    WHERE[1],
+    texts("role", "role", { cell: (row) => [swatch(colour(row.role)), row.role] }),
+    numbers("size", "bytes", f.size),
+  ]));
+}
+
+function failures({ out_of_memory: rows }) {
+  return card("Out of memory", null, table(rows, [
+    texts("operator", "operator"),
+    ...WHERE,
+    numbers("at", "time_us", f.time),
+    numbers("asked for", "requested_bytes", f.size),
+    numbers("allocated", "allocated_bytes", f.size),
+    numbers("reserved", "reserved_bytes", f.size),
+  ]));
+}

@@ -1,0 +1,74 @@
+// Where the user is, kept after the # of the page's address.
+
+export class Place {
+  /** `owner` is the window whose address is used. Our keys there begin with `prefix`. */
+  constructor({ owner, tab, prefix }, moved) {
+    Object.assign(this, { owner, tab, prefix, moved });
+    this.state = this.#read();
+    owner.addEventListener("hashchange", () => {
+      const state = this.#read();
+      if (!this.#isOurs() || JSON.stringify(state) === JSON.stringify(this.state)) return;
+      this.state = state;
+      moved();
+    });
+  }
+
+  /** The state of another view, of the same trace unless one is given. */
+  of(view, more = {}) {
+    return { view, trace: this.state.trace, older: this.state.older, ...more };
+  }
+
+  /** Moves there, and the Back button returns. */
+  go(state) {
+    this.#write(state, "pushState");
+    this.moved();
+  }
+
+  change(changes) {
+    this.go({ ...this.state, ...changes });
+  }
+
+  /** Records what the view has already shown. */
+  note(changes) {
+    this.#write({ ...this.state, ...changes }, "replaceState");
+  }
+
+  /** The attributes of a link. */
+  link(state) {
+    const onclick = (event) => {
+      event.stopPropagation();
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      this.go(state);
+    };
+    return { href: this.#address(state), onclick };
+  }
+
+  #parts() {
+    return this.owner.location.hash.slice(1).split("&").filter(Boolean);
+  }
+
+  #isOurs() {
+    return !this.tab || [this.tab, undefined].includes(this.#parts().find((part) => !part.includes("=")));
+  }
+
+  #read() {
+    const pairs = [...new URLSearchParams(this.#parts().join("&"))];
+    const ours = pairs.filter(([key]) => key.startsWith(this.prefix));
+    return Object.fromEntries(ours.map(([key, value]) => [key.slice(this.prefix.length), value]));
+  }
+
+  #address(state) {
+    const theirs = this.#parts().filter((part) => part.includes("=") && !part.startsWith(this.prefix));
+    const ours = Object.entries(state)
+      .filter(([, value]) => value)
+      .map(([key, value]) => `${this.prefix}${key}=${encodeURIComponent(value)}`);
+    const hash = [this.tab, ...theirs, ...ours].filter(Boolean).join("&");
+    return `${this.owner.location.href.split("#")[0]}#${hash}`;
+  }
+
+  #write(state, method) {
+    this.state = Object.fromEntries(Object.entries(state).filter(([, value]) => value));
+    if (this.#isOurs()) this.owner.history[method](this.owner.history.state, "", this.#address(state));
+  }
+}

@@ -1,0 +1,107 @@
+// A job across its ranks: the straggler, each rank's time, and the collectives.
+import { ranking, stacked } from "./chart.js";
+import { colour } from "./colours.js";
+import { h } from "./dom.js";
+import * as f from "./format.js";
+import { numbers, table, texts } from "./table.js";
+import { badge, card, columns, empty, menu, note, toolbar } from "./widgets.js";
+
+const TRANSFER = [
+  numbers("size", "bytes", f.size),
+  numbers("transfer", "transfer_us", f.time),
+  numbers("bandwidth", "bytes_per_s", f.rate),
+  numbers("mean wait", "wait_us", f.time),
+  numbers("longest wait", "longest_wait_us", f.time, { bar: true, tint: () => colour("waiting") }),
+];
+
+export function ranks({ index: { jobs }, place }) {
+  if (!jobs.length) return empty("No job of several ranks is here.");
+  const id = (one) => one.per_rank[0].path;
+  const job = jobs.find((one) => id(one) === place.state.job) ?? jobs[0];
+  const options = jobs.map((one) => [id(one), `${title(one)}: ${id(one)}`]);
+  const open = (rank) => place.of("overview", { trace: rank.path });
+  const each = job.steps.length ? "a step" : "in all";
+  const chart = (series) =>
+    stacked(job.ranks, series, { noun: "rank", onclick: (i) => place.go(open(job.per_rank[i])) });
+  const phases = Object.keys(job.per_rank[0].phase_us);
+  const byPhase = Object.fromEntries(phases.map((name) => [name, job.per_rank.map((rank) => rank.phase_us[name])]));
+  return [
+    jobs.length > 1 && toolbar(menu("Job", [["", options]], id(job), (value) => place.change({ job: value }))),
+    job.missing_ranks.length > 0 && h("p.notice.warning", `Missing ranks: ${ranges(job.missing_ranks)}.`),
+    verdict(job, each),
+    columns(
+      card("Time by phase", `${job.clock} time ${each}`, chart(byPhase)),
+      job.collectives.length > 0 &&
+        card("Waiting in collectives", `${each}; a straggler waits least`, chart({ waiting: job.per_rank.map((rank) => rank.wait_us) })),
+    ),
+    columns(across(job, each), perRank(job, phases, (rank) => place.link(open(rank)))),
+    collectives(job),
+  ];
+}
+
+function title({ ranks: numbers, world_size: size, steps }) {
+  const cycle = steps.length ? `, steps ${steps[0]} to ${steps.at(-1)}` : "";
+  return `${f.counted(numbers.length, "rank")}${size ? ` of ${size}` : ""}${cycle}`;
+}
+
+function ranges(numbers) {
+  const runs = [];
+  for (const number of numbers) {
+    if (runs.at(-1)?.[1] === number - 1) runs.at(-1)[1] = number;
+    else runs.push([number, number]);
+  }
+  return runs.map(([low, high]) => (low === high ? low : `${low}–${high}`)).join(", ");
+}
+
+function verdict(job, each) {
+  const late = job.lateness;
+  if (!job.collectives.length) return card("Straggler unknown", title(job), note("No collective could be matched across ranks."));
+  if (!late) return card("No straggler", title(job), note("No rank keeps the others waiting."));
+  const operators = Object.entries(late.operator_excess_us);
+  return card(
+    `Rank ${job.straggler} is the straggler`,
+    title(job),
+    h(
+      "p",
+      `The others wait ${f.time(late.late_us)} ${each} for it (${f.percent(late.share_of_step)}).`,
+      late.phase && ` It loses ${f.time(late.phase_excess_us)} of ${late.clock} time in ${late.phase}.`,
+    ),
+    operators.length > 0 && ranking(operators, { format: f.signed(f.time), tint: () => colour("slower") }),
+  );
+}
+
+function across(job, each) {
+  const rows = Object.entries(job.across_ranks_us).map(([name, range]) => ({ name, ...range }));
+  return card("Across ranks", each, table(rows, [
+    texts("time", "name"),
+    numbers("least", "min", f.time),
+    numbers("median", "median", f.time),
+    numbers("most", "max", f.time),
+    numbers("on rank", "max_rank", String),
+  ]));
+}
+
+function perRank(job, phases, link) {
+  const cell = (row) => [h("a", link(row), `rank ${row.rank}`), row.rank === job.straggler && [" ", badge("straggler", "slower")]];
+  return card("Each rank", null, table(job.per_rank, [
+    texts("rank", (row) => String(row.rank), { cell }),
+    numbers("step", "step_us", f.time),
+    numbers("waiting", "wait_us", f.time),
+    ...phases.map((name) => numbers(name, (row) => row.phase_us[name], f.time)),
+  ], { page: 8, sort: job.ranks.length > 8 ? "waiting" : undefined }));
+}
+
+function collectives(job) {
+  const name = texts("collective", "name", { wide: true });
+  const single = [name, texts("group", "group", { wide: true }), texts("step", "step"), ...TRANSFER, numbers("last to come", "last_rank", String)];
+  return [
+    job.collectives.length > 0 && card(
+      "Collectives",
+      "totals",
+      table(job.collective_totals, [name, numbers("calls", "calls", f.count), ...TRANSFER]),
+      h("h3", `The longest waits, of ${f.counted(job.all_collectives, "call")}`),
+      table(job.collectives, single, { page: 8 }),
+    ),
+    job.unmatched_collectives > 0 && note(`${f.counted(job.unmatched_collectives, "collective")} could not be matched across ranks.`),
+  ];
+}

@@ -1,0 +1,49 @@
+// Follows the plugin's reading, and notices new and changed runs.
+import { busy, fill, h } from "./dom.js";
+import { count } from "./format.js";
+
+const IDLE_MS = 3000;
+const REDRAW_MS = 2000;
+
+/** Returns a function that looks at once if the wanted runs have changed. */
+export function watch(source, app) {
+  const wanted = () => !!app.place.state.older;
+  let version, asked, wake, drawn = performance.now();
+
+  async function look() {
+    asked = wanted();
+    const status = await source.get("status", { all_runs: asked });
+    const loading = status.reading != null;
+    fill(app.progress, loading && progress(status));
+    if (status.version !== version && (!loading || performance.now() - drawn > REDRAW_MS)) {
+      app.setIndex(await source.get("index", { all_runs: asked }), loading);
+      version = status.version;
+      drawn = performance.now();
+    }
+    return loading;
+  }
+
+  async function catchUp() {
+    try {
+      while ((await look()) || asked !== wanted());
+    } catch (error) {
+      fill(app.progress, h("p.notice.problem", error.message));
+    }
+  }
+
+  (async () => {
+    for (await busy(catchUp()); ; ) {
+      const began = performance.now();
+      if (!version || (!document.hidden && innerWidth > 0)) await catchUp();
+      // A folder that is slow to search is searched less often.
+      const pause = Math.min(Math.max(IDLE_MS, 10 * (performance.now() - began)), 10 * IDLE_MS);
+      if (await new Promise((resume) => setTimeout((wake = resume), pause))) await busy(catchUp());
+    }
+  })();
+  return () => asked !== wanted() && wake?.(true);
+}
+
+function progress({ done, total, reading, share }) {
+  const which = total > 1 ? ` (${count(Math.min(done + 1, total))} of ${count(total)})` : "";
+  return [h("progress", { max: total, value: done + share }), h("span", `Reading ${reading}${which}`)];
+}
