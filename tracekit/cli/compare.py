@@ -119,8 +119,13 @@ def command(
         tell=lambda text: click.echo("\n".join(map(printable, text.split("\n"))), err=True),
     )
     # Leaving by an exception stops the workers and removes the scratch files on the way.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    comparison = record_and_compare(before, after, request)
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        comparison = record_and_compare(before, after, request)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     read = [side.path for case in comparison.cases for side in (case.before, case.after)]
     out.refuse_overwriting(output, filter(None, read))
     out.emit(_render(comparison, form, top, table), output)

@@ -31,7 +31,9 @@ def compare_case(before: Measured, after: Measured, standard: Standard) -> CaseC
     def changes(section: str) -> list[Change]:
         old, new = getattr(before.costs, section), getattr(after.costs, section)
         readings = Reading(), Reading()
-        if found and basis == "unprofiled":
+        if not (before.steps and after.steps):
+            readings = Reading(steps=before.steps or 1), Reading(steps=after.steps or 1)
+        elif found and basis == "unprofiled":
             quickest = not (found.uneven and standard.interleaved)
             readings = (
                 _reading(before, old, found.before_us, quickest),
@@ -84,7 +86,7 @@ def _reading(side: Measured, costs: Costs, step_us: float, quickest: bool) -> Re
     """
     plain = Reading(quickest)
     traced_us = sum(plain.us(cost, "host") for cost in costs.values())
-    if side.costs.kernels or not side.steps or not traced_us:
+    if side.costs.kernels or not traced_us:
         return plain
     return Reading(quickest, step_us / traced_us)
 
@@ -94,7 +96,7 @@ def _side(side: Measured, step_us: float | None) -> CaseSide:
         label=side.identity.label,
         path=side.path,
         step_us=step_us,
-        process_us=statistics.quickest(side.processes),
+        process_us=[process.quickest_us for process in side.processes],
         steps=side.steps,
     )
 
@@ -104,7 +106,7 @@ def _remedy(before: Measured, after: Measured, found: Estimate | None, standard:
     if not fewest:
         return (
             "A verdict needs unprofiled timings from several processes, and a trace alone has "
-            "none. Compare the scripts, or runs from `tracekit record --processes 6`."
+            "none. Compare the scripts, or runs recorded with --processes 6."
         )
     if found is None or found.interval is None:
         return (
@@ -134,7 +136,7 @@ def _notes(
         notes.append(f"The parameters differ: {before.identity.in_full}; {after.identity.in_full}.")
     for name, side, other in (("Before", before, after), ("After", after, before)):
         if not side.steps:
-            notes.append(f"{name}: the trace marks no steps, so all of it counts as one.")
+            notes.append(f"{name}: the trace marks no steps, so whole traces are compared.")
         elif side.costs.left_out > _WORTH_TELLING and not side.processes:
             notes.append(
                 f"{name}: {side.costs.left_out:.0%} of the traced time lies outside its "

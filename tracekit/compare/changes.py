@@ -21,14 +21,19 @@ _ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read a trace's costs: of the quickest step or the mean, and scaled on the host."""
+    """How to read a trace's costs: of the quickest step or the mean, scaled on the host, and
+    over how many steps."""
 
     quickest: bool = False
     host_scale: float = 1.0
+    steps: int = 1
 
     def us(self, cost: Cost, clock: Clock) -> float:
         time = cost.least_us if self.quickest else cost.mean_us
-        return round(time * (self.host_scale if clock == "host" else 1), 3)
+        return round(time * self.steps * (self.host_scale if clock == "host" else 1), 3)
+
+    def calls(self, cost: Cost) -> float | None:
+        return None if cost.calls is None else cost.calls * self.steps
 
 
 def time_changes(before: Costs, after: Costs, readings: tuple[Reading, Reading]) -> list[Change]:
@@ -49,8 +54,8 @@ def time_changes(before: Costs, after: Costs, readings: tuple[Reading, Reading])
                 before_us=old_us,
                 after_us=new_us,
                 delta_us=round(new_us - old_us, 3),
-                before_calls=old.calls,
-                after_calls=new.calls,
+                before_calls=readings[0].calls(old),
+                after_calls=readings[1].calls(new),
                 status=(
                     "appeared" if key not in before else "changed" if key in after else "vanished"
                 ),

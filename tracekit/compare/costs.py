@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.analysis.attribution import BACKWARD, NO_PHASE
+from tracekit.analysis.attribution import BACKWARD, NO_PHASE, Attribution
 from tracekit.analysis.kernels import NO_OPERATOR
 from tracekit.analysis.modules import OUTSIDE
 from tracekit.api.summary import Analysed
 from tracekit.compare.model import Clock
+from tracekit.marks import PHASE_PREFIX
 from tracekit.trace.arrays import Array, at, sum_by
 from tracekit.trace.kinds import Kind
 
@@ -105,12 +106,12 @@ def step_costs(analysed: Analysed) -> StepCosts:
     trace, events, steps = analysed.trace, analysed.events, _Steps(analysed)
     host, device = trace.host, trace.device
     launched = np.where(device.launch >= 0, events.launch_time, device.start)
-    on_host = _Work("host", steps.count, steps.of(host.start), host.self_time)
+    on_host = _Work("host", steps.count, steps.of(host.start), _without_waiting(events))
     on_device = _Work("device", steps.count, steps.of(launched), device.duration)
 
     phase_names = [*events.phase_names, BETWEEN]
     phase = np.where(events.phase == NO_PHASE, len(events.phase_names), events.phase)
-    phases = on_host.by(phase_names, np.where(events.under_other_threads_mark, -1, phase))
+    phases = on_host.by(phase_names, phase)
     phases |= on_device.by(phase_names, events.device_phase)
 
     names = [*trace.names, BETWEEN, NO_OPERATOR]
@@ -133,6 +134,18 @@ def step_costs(analysed: Analysed) -> StepCosts:
         kernels=on_device.by(trace.names, device.name, np.ones(len(device), bool)),
         left_out=max(on_host.left_out, on_device.left_out),
     )
+
+
+def _without_waiting(events: Attribution) -> Array:
+    """Self times, less the wait for autograd's thread, which would repeat every change there."""
+    host = events.trace.host
+    time, nodes = host.self_time, host.outermost(events.is_node)
+    callers = host.track[(host.kind == Kind.STEP) | events.starting(PHASE_PREFIX)]
+    for track in np.unique(callers).tolist():
+        elsewhere = nodes[host.track[nodes] != track]
+        waiting = host.containing(np.full(len(elsewhere), track), host.start[elsewhere])
+        time = time - sum_by(waiting + 1, host.duration[elsewhere], len(host) + 1)[1:]
+    return np.maximum(time, 0)
 
 
 def _modules(analysed: Analysed, steps: _Steps, on_host: _Work, on_device: _Work) -> Costs:

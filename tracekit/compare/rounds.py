@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tracekit.compare import statistics
-from tracekit.compare.statistics import Samples
+from tracekit.compare.statistics import Processes
 
 LOOKS = (6, 12, 24, 48)
 
@@ -26,7 +26,7 @@ class Goal:
     tolerance: float
     fail_above: float | None
 
-    def is_met(self, before: Samples, after: Samples) -> bool:
+    def is_met(self, before: Processes, after: Processes) -> bool:
         if not (before and after):  # More processes would have no timings either.
             return True
         confidence = statistics.confidence_of_each(self.cases, self.looks)

@@ -1,9 +1,9 @@
 """One side of a comparison: its traces, each reduced to what comparing needs."""
 
-import math
 import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 from tracekit.analysis.memory import Memory
 from tracekit.analysis.timing import median
@@ -11,6 +11,7 @@ from tracekit.api import Options, cache
 from tracekit.compare.changes import describe_machine
 from tracekit.compare.costs import StepCosts, step_costs
 from tracekit.compare.matching import Identity
+from tracekit.compare.statistics import Process
 from tracekit.errors import FileError
 from tracekit.store.case import RUN_FILE, Case, Run, read_stored
 from tracekit.store.discover import Skipped, Source, discover
@@ -19,11 +20,11 @@ from tracekit.store.files import Location, list_files
 
 @dataclass
 class Measured:
-    """One trace. `processes` holds each process's unprofiled samples."""
+    """One trace. `processes` are the unprofiled timings of its case."""
 
     identity: Identity
     path: str | None
-    processes: list[list[float]]
+    processes: list[Process]
     steps: int | None
     profiled_us: float
     costs: StepCosts
@@ -72,10 +73,12 @@ def read_side(path: Location) -> Side:
     return side
 
 
-def process_samples(case: Case | None) -> list[list[float]]:
-    timings = case.timings if case else []
-    usable = ([us for us in timing.step_us if 0 < us < math.inf] for timing in timings)
-    return [samples for samples in usable if samples]
+def timed_processes(case: Case | None) -> list[Process]:
+    return [
+        Process(min(timing.step_us), fmean(timing.step_us))
+        for timing in (case.timings if case else ())
+        if min(timing.step_us, default=0) > 0
+    ]
 
 
 def _measure(source: Source, root: str) -> Measured:
@@ -94,7 +97,7 @@ def _measure(source: Source, root: str) -> Measured:
             rank=None if summary.world_size == 1 else summary.rank,
         ),
         path=source.path,
-        processes=process_samples(case),
+        processes=timed_processes(case),
         steps=summary.whole_steps,
         profiled_us=median(steps) if steps else summary.recorded_us,
         costs=step_costs(analysed),

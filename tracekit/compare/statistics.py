@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,17 @@ _FEWEST_PROCESSES = 2
 _WIDEST_LOG = 30  # JSON has no infinity.
 _TRIM = 0.2
 _TRIM_OF_PAIRS = 0.3  # A pair is spoilt if either of its processes is.
-_FEWEST_TO_TRIM = 5
+_MANY_PAIRS = 10
 
-Samples = Sequence[Sequence[float]]
+
+class Process(NamedTuple):
+    """One process's step time. Other load only ever adds time, so the quickest has least of it."""
+
+    quickest_us: float
+    mean_us: float
+
+
+Processes = Sequence[Process]
 
 
 @dataclass(frozen=True)
@@ -35,27 +43,26 @@ class Estimate:
         return self.after_us / self.before_us
 
 
-def quickest(processes: Samples) -> list[float]:
-    """One value for each process. Other load only ever adds time, so the least has least of it."""
-    return [min(samples) for samples in processes]
-
-
 def confidence_of_each(cases: int, looks: int = 1) -> float:
-    """Bonferroni's correction, which holds however the cases and the looks are correlated."""
-    return 1 - (1 - CONFIDENCE) / (max(cases, 1) * looks)
+    """Bonferroni's correction, which holds however the cases and the looks are correlated.
+
+    Repeated looks get half the error: they use the far tails, where trimming is a little hopeful.
+    """
+    return 1 - (1 - CONFIDENCE) / (max(cases, 1) * (2 * looks if looks > 1 else 1))
 
 
-def estimate(before: Samples, after: Samples, confidence: float, interleaved: bool) -> Estimate:
+def estimate(before: Processes, after: Processes, confidence: float, interleaved: bool) -> Estimate:
     """Compare the processes' quickest samples, unless their means surely tell another story.
 
     That happens when only some steps changed, or when one side ran on a busier machine.
     Interleaving rules out the second.
     """
-    compare = _paired if interleaved and len(before) == len(after) else _unpaired
-    best = compare(quickest(before), quickest(after), confidence)
+    paired = interleaved and len(before) == len(after)
+    quickest = [p.quickest_us for p in before], [p.quickest_us for p in after]
+    best = _of_values(*quickest, confidence, paired)
     if best.interval is None:
         return best
-    mean = compare([*map(fmean, before)], [*map(fmean, after)], confidence)
+    mean = _of_values([p.mean_us for p in before], [p.mean_us for p in after], confidence, paired)
     assert mean.interval
     (low, high), (mean_low, mean_high) = best.interval, mean.interval
     if mean_low <= high * (1 + TOLERANCE) and mean_high >= low / (1 + TOLERANCE):
@@ -65,38 +72,30 @@ def estimate(before: Samples, after: Samples, confidence: float, interleaved: bo
     return replace(best, interval=(min(low, mean_low), max(high, mean_high)), uneven=True)
 
 
-def _unpaired(before: list[float], after: list[float], confidence: float) -> Estimate:
-    """Yuen's test on log times: Welch's, without the fifth of the processes at either end."""
+def _of_values(
+    before: list[float], after: list[float], confidence: float, paired: bool
+) -> Estimate:
+    """Yuen's test on log times, which is Welch's without the processes at either extreme.
+
+    Paired, it tests each turn's log ratio against zero: a slow spell covers both, and cancels.
+    """
     old, new = np.log(before), np.log(after)
-    if min(len(old), len(new)) < _FEWEST_PROCESSES:
+    fewest = min(len(old), len(new))
+    if fewest < _FEWEST_PROCESSES:
         return Estimate(math.exp(np.median(old)), math.exp(np.median(new)), None)
     from scipy import stats  # A second to import, which bare traces need not pay.
 
+    level, trim = stats.trim_mean(old, _TRIM), _TRIM
+    if paired:
+        old, new = np.zeros(fewest), new - old
+        trim = _TRIM_OF_PAIRS if fewest >= _MANY_PAIRS else _TRIM
+    change = stats.trim_mean(new, trim) - stats.trim_mean(old, trim)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # Equal values have no spread.
-        test = stats.ttest_ind(new, old, equal_var=False, trim=_TRIM)
-        bounds = test.confidence_interval(confidence)
-    return _from_logs(stats.trim_mean(old, _TRIM), stats.trim_mean(new, _TRIM), bounds)
-
-
-def _paired(before: list[float], after: list[float], confidence: float) -> Estimate:
-    """The trimmed mean of each turn's log ratio. A slow spell covers both, and so cancels."""
-    if (count := len(before)) < _FEWEST_PROCESSES:
-        return _unpaired(before, after, confidence)
-    from scipy import stats
-
-    old, changes = np.log(before), np.log(after) - np.log(before)
-    cut = int(_TRIM_OF_PAIRS * count) if count >= _FEWEST_TO_TRIM else 0
-    share = (cut + 1e-9) / count  # scipy rounds share × count down.
-    bounds = stats.mstats.trimmed_mean_ci(changes, (share, share), alpha=1 - confidence)
-    level = stats.trim_mean(old, _TRIM)
-    return _from_logs(level, level + np.mean(bounds), bounds)
-
-
-def _from_logs(before: float, after: float, bounds: Sequence[float]) -> Estimate:
-    known = np.nan_to_num(bounds, nan=after - before)
-    low, high = np.exp(np.clip(known, -_WIDEST_LOG, _WIDEST_LOG)).tolist()
-    return Estimate(math.exp(before), math.exp(after), (low, high))
+        test = stats.ttest_ind(new, old, equal_var=False, trim=trim)
+        bounds = np.nan_to_num(test.confidence_interval(confidence), nan=change)
+    low, high = np.exp(np.clip(bounds, -_WIDEST_LOG, _WIDEST_LOG)).tolist()
+    return Estimate(math.exp(level), math.exp(level + change), (low, high))
 
 
 def verdict(interval: tuple[float, float] | None, tolerance: float) -> Verdict:

@@ -145,7 +145,7 @@ def _time_case(
         done = processes
         if done == looks[-1] or time.monotonic() - began > _PATIENCE_SECONDS:
             return
-        if goal.is_met(*(script.samples(case) for script, case in entries)):
+        if goal.is_met(*(script.processes(case) for script, case in entries)):
             return
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 
 from tracekit.compare.matching import Identity
-from tracekit.compare.sides import Side, process_samples, read_side
+from tracekit.compare.sides import Side, read_side, timed_processes
+from tracekit.compare.statistics import Process
 from tracekit.record.messages import Stopped
 from tracekit.record.options import Options
 from tracekit.record.plan import PlannedCase
@@ -69,8 +70,8 @@ class Contender:
                 self._tell(f"{self.name}: {case.name} {stopped.status}:\n{stopped.details}")
         return stopped is None
 
-    def samples(self, case: PlannedCase) -> list[list[float]]:
-        return process_samples(read_stored(self.recorder.folder_of(case) / CASE_FILE, Case))
+    def processes(self, case: PlannedCase) -> list[Process]:
+        return timed_processes(read_stored(self.recorder.folder_of(case) / CASE_FILE, Case))
 
     def trace_again(self, case: PlannedCase, scratch: Path) -> Side:
         """Trace a case into a run apart, which leaves the stored timings as they were."""
@@ -89,6 +90,8 @@ class Contender:
             case.path = case.path if kept else None
         for name, why in self._stopped.items():
             reason = f"{name} {why.status}: {why.reason}"
+            if self._script.directory and why.status == "failed":
+                reason += " (a revision has only the files that git tracks)"
             side.skipped.append(Skipped(self.name, reason, error=why.status == "failed"))
         return side
 

@@ -8,7 +8,7 @@ import msgspec
 from tracekit.analysis.kernel_names import short_name
 from tracekit.compare.model import CaseComparison, Change, Comparison, Gate, MemoryChange
 from tracekit.report import units
-from tracekit.report.blocks import Block, Heading, Paragraph, as_markdown, as_text, table
+from tracekit.report.blocks import Block, Heading, Paragraph, as_markdown, table
 from tracekit.wording import counted, duration, size
 
 ROWS = 5
@@ -22,11 +22,11 @@ _BASES = {
 _PARTS = {"before": "allocated earlier"}
 
 
-def render(comparison: Comparison, top: int | None = None, width: int = 80) -> str:
+def report(comparison: Comparison, top: int | None = None) -> list[Block]:
     blocks = overview(comparison)
     for case in _explained(comparison, top):
         blocks += [Heading(case.label)] * (len(comparison.cases) > 1) + explanation(case, top)
-    return as_text(blocks + closing(comparison, top), width)
+    return blocks + closing(comparison, top)
 
 
 def render_markdown(comparison: Comparison, top: int | None = None) -> str:
@@ -134,7 +134,8 @@ def explanation(case: CaseComparison, top: int | None = None) -> list[Block]:
     """`top` is the rows in each table, or 0 for all."""
     rows = ROWS if top is None else top or None
     sure = case.verdict in ("slower", "faster")
-    lead = "Time a step, largest change first" + ("." if sure else ". These may be noise.")
+    span = "a step" if case.before.steps and case.after.steps else "in the whole traces"
+    lead = f"Time {span}, largest change first" + ("." if sure else ". These may be noise.")
     blocks: list[Block] = [Paragraph(lead, apart=True)]
     for section, title in _SECTIONS.items():
         blocks += _changes(getattr(case, section), title, rows, bool(case.kernels))

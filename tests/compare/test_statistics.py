@@ -1,0 +1,130 @@
+"""Verdicts on seeded synthetic samples."""
+
+import itertools
+import math
+import random
+import statistics as stdlib
+
+import numpy as np
+import pytest
+
+from tests.compare.runs import processes
+from tracekit.compare import statistics
+from tracekit.compare.rounds import LOOKS, Goal, orders
+from tracekit.compare.statistics import (
+    Process,
+    confidence_of_each,
+    exceeds,
+    processes_to_settle,
+    verdict,
+)
+
+
+def timed(samples):
+    return [Process(min(own), stdlib.fmean(own)) for own in samples]
+
+
+def estimate(before, after, *options, **named):
+    return statistics.estimate(timed(before), timed(after), *options, **named)
+
+
+def judged(before, after, interleaved=False, confidence=0.95):
+    return verdict(estimate(before, after, confidence, interleaved).interval, 0.05)
+
+
+@pytest.mark.parametrize(("interleaved", "student"), [(False, 2.776), (True, 4.303)])
+def test_the_interval_is_students_on_log_times(interleaved, student):
+    """The factors are from the table, for 4 and for 2 degrees of freedom."""
+    before, after = [0.0, 0.1, 0.2], [0.6, 0.4, 0.5]
+    error = 0.1 * math.sqrt(2 / 3)
+    if interleaved:
+        error = stdlib.stdev([0.6, 0.3, 0.3]) / math.sqrt(3)
+    found = estimate(
+        *([[math.exp(x)] for x in side] for side in (before, after)), 0.95, interleaved
+    )
+    assert found.ratio == pytest.approx(math.exp(0.4))
+    assert np.log(found.interval) == pytest.approx(
+        0.4 + student * error * np.array([-1, 1]), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("ratio", "expected"), [(1, "same"), (1.02, "same"), (1.1, "slower"), (0.9, "faster")]
+)
+def test_verdicts(ratio, expected, interleaved):
+    assert judged(processes(1000), processes(1000 * ratio, seed=1), interleaved) == expected
+
+
+def test_one_process_is_inconclusive_however_large_the_change():
+    assert judged(processes(1000, 1), processes(9000, 20)) == "inconclusive"
+
+
+def test_equal_values_give_a_finite_interval():
+    assert estimate([[1.0]] * 5, [[2.0]] * 5, 0.95, False).interval == pytest.approx((2, 2))
+
+
+def test_correlated_samples_raise_no_more_false_alarms_than_promised():
+    pairs = ((processes(1000, 5, 0.2, s), processes(1000, 5, 0.2, s + 1000)) for s in range(200))
+    assert sum(judged(*pair) != "inconclusive" for pair in pairs) <= 16
+
+
+def test_a_process_that_ran_several_times_slower_does_not_hide_a_change():
+    before = [*processes(1000, 5), *processes(7000, 1)]
+    assert judged(before, processes(1100, seed=1)) == "slower"
+
+
+def test_a_slow_spell_cancels_between_the_two_processes_of_a_turn():
+    spell = np.array([1, 1, 3, 3, 2, 1])[:, None]
+    sides = (spell * processes(1000)).tolist(), (spell * processes(1100, seed=1)).tolist()
+    assert (judged(*sides), judged(*sides, interleaved=True)) == ("inconclusive", "slower")
+
+
+def test_a_change_in_only_some_steps_is_never_the_same():
+    before, after = processes(1000), (np.tile([1, 3], 15) * processes(1000)).tolist()
+    assert estimate(before, after, 0.95, interleaved=True).ratio == pytest.approx(2, rel=0.02)
+    assert judged(before, after) == "inconclusive"
+
+
+def test_adding_processes_until_settled_keeps_its_error_rate_and_finds_a_tenth():
+    def outcome(ratio, seed):
+        before, after = (
+            processes(1000, 48, 0.06, seed),
+            processes(1000 * ratio, 48, 0.06, seed + 99),
+        )
+        goal = Goal(1, len(LOOKS), 0.05, None)
+        count = next(
+            (n for n in LOOKS if goal.is_met(timed(before[:n]), timed(after[:n]))), LOOKS[-1]
+        )
+        return judged(before[:count], after[:count], True, confidence_of_each(1, len(LOOKS)))
+
+    assert sum(outcome(1, seed) in ("slower", "faster") for seed in range(99)) <= 7
+    assert sum(outcome(1.1, seed) == "slower" for seed in range(20)) >= 18
+
+
+def test_a_gate_asks_for_processes_until_it_can_judge():
+    sides = processes(1000, 6, 0.1), processes(2000, 6, 0.1, seed=1)
+    assert Goal(1, 4, 0.05, None).is_met(*map(timed, sides))
+    assert not Goal(1, 4, 0.05, 100).is_met(*map(timed, sides))
+
+
+@pytest.mark.parametrize(
+    ("interval", "expected"),
+    [((1.11, 3), True), ((0.5, 1.09), False), ((1.08, 1.12), False), ((1.05, 1.5), None)],
+)
+def test_the_limit(interval, expected):
+    assert exceeds(interval, 10, 0.05) is expected
+
+
+def test_noisier_processes_need_more_of_them():
+    def needed(spread):
+        found = estimate([[1], [1 + spread]] * 5, [[1.1], [1.1 * (1 + spread)]] * 5, 0.95, False)
+        return processes_to_settle(found, 10, 0.05)
+
+    assert 10 < needed(0.3) < needed(0.6)
+
+
+def test_each_side_goes_first_equally_often_in_no_fixed_pattern():
+    first = [order[0] for order in itertools.islice(orders(random.Random(0)), 40)]
+    assert all(sorted(first[at : at + 2]) == [0, 1] for at in range(0, 40, 2))
+    assert set(first[::2]) == {0, 1}
