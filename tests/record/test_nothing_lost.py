@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from tests.record import stored
 from tracekit.errors import FileError, TracekitError
@@ -82,11 +83,14 @@ def test_an_interruption_keeps_finished_cases_and_leaves_no_process(tmp_path, se
 
 def test_the_time_limit_stops_a_hung_case_and_the_next_one_runs(tmp_path):
     script = stored.write(tmp_path, "s.py", SCRIPT)
-    options = Options(device="cpu", samples=1, time_limit=5, directory=str(tmp_path))
+    options = Options(device="cpu", samples=1, directory=str(tmp_path))
     with open_recorder(script, tmp_path / "out", options) as recorder:
         sound, hung = recorder.plan.cases
+        patient = recorder.options
+        recorder.options = replace(patient, time_limit=5)
         assert recorder.record(hung).reason == "passed the time limit of 5 s in set-up"
         eventually(lambda: all(map(is_gone, (tmp_path / "pids").read_text().split()[1:])))
+        recorder.options = patient
         assert recorder.record(sound) is None
 
 

@@ -114,7 +114,7 @@ def test_the_terminal_gets_the_users_traceback_and_no_noise(recorded):
     assert "ValueError: no access" in recorded.stderr
     assert "No module named 'absent'" in recorded.stderr
     assert ".cpp:" not in recorded.stderr
-    assert "Warning:" not in recorded.stderr
+    assert "UserWarning" not in recorded.stderr
     assert "tracekit summarize traces/my_suite/" in recorded.stderr
     assert recorded.stderr.count("torn down") == 4
     assert "torn down" not in recorded.stdout
@@ -169,6 +169,23 @@ def test_nothing_stored_names_the_machine_its_user_or_a_secret(recorded):
     assert "$API_TOKEN" in stored.outcomes(recorded.run)["bad-how=raises"]["reason"]
     variables = stored.case(recorded.run / "compiled")["environment"]["variables"]
     assert variables["OMP_NUM_THREADS"] == "1"
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux")
+def test_waiting_for_a_core_is_reported(cli, tmp_path):
+    source = """
+        import os, subprocess, sys
+        from tracekit import scenario
+
+        @scenario
+        def crowded():
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            spin = [sys.executable, "-c", "print(flush=True)\\nwhile True: pass"]
+            subprocess.Popen(spin, stdout=subprocess.PIPE).stdout.readline()
+            yield lambda: sum(range(10_000))
+    """
+    result = cli("record", stored.write(tmp_path, "s.py", source), cwd=tmp_path)
+    assert "1 case had to wait for a free core" in result.stderr
 
 
 def test_wrong_requests_are_refused_before_anything_is_written(cli, tmp_path):

@@ -145,6 +145,11 @@ def _record_all(recorders: list["Recorder"], processes: int, out: Path) -> int:
     team.wait_for_all()
     if team.rank == 0:
         _summarize(runs, out, any(isinstance(recorder, ScriptRecorder) for recorder in recorders))
+        if starved := sum(len(recorder.starved) for recorder in recorders):
+            _tell(
+                f"Warning: {counted(starved, 'case')} had to wait for a free core, which inflates "
+                "the times.\nRecord on a quiet machine, or with fewer threads (OMP_NUM_THREADS)."
+            )
         if failures:
             _tell(f"Error: {counted(failures, 'case')} failed; see above.")
     team.wait_for_all()

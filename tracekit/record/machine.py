@@ -66,6 +66,15 @@ def describe_environment(device: torch.device) -> Environment:
     )
 
 
+def waits_for_a_core_ns() -> dict[str, int]:
+    """How long each thread has been ready to run with no core free. Only Linux tells."""
+    waits = {}
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # The thread may have ended.
+            waits[path.parent.name] = int(path.read_text().split()[1])
+    return waits
+
+
 def _cpu_name() -> str:
     with suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):

@@ -10,6 +10,7 @@ from torch._dynamo.utils import calculate_time_spent
 
 from tracekit.errors import TracekitError
 from tracekit.record.cost import count_cost
+from tracekit.record.machine import waits_for_a_core_ns
 from tracekit.record.modules import Discovered, discover, mark_modules, resident
 from tracekit.record.options import Options
 from tracekit.record.phases import PhaseClock
@@ -86,7 +87,11 @@ class Measurement:
 
     def _sample(self, pace: Pace, time: Callable[[Step, int], float]) -> None:
         compiled_us = compile_us()
+        before = waits_for_a_core_ns()
         self.timing.step_us = [time(self._step, pace.loops) for _ in range(pace.samples)]
+        if waits := [ns - before.get(thread, 0) for thread, ns in waits_for_a_core_ns().items()]:
+            timed_ns = sum(self.timing.step_us) * pace.loops * 1000
+            self.timing.starved_share = min(max(waits) / timed_ns, 1.0)
         if compile_us() > compiled_us:
             self.warnings.append(
                 "torch.compile recompiled during the timed steps, which include that time. "

@@ -24,6 +24,7 @@ class Recorder(ABC):
         self.script = script
         self.options = options
         self.on_stage: Callable[[str], None] = lambda stage: None
+        self.starved: set[str] = set()  # Cases that were timed on a busy machine.
         self._folder = folder.absolute()
         self._team = team
 

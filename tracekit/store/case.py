@@ -15,7 +15,10 @@ TRACE_FILE = "trace.json.gz"
 
 
 class Timing(Struct, kw_only=True):
-    """One process's clock readings. Each sample is the mean of `loops` steps."""
+    """One process's clock readings. Each sample is the mean of `loops` steps.
+
+    `starved_share` is how much of that time a thread spent waiting for a free core.
+    """
 
     step_us: list[float]
     loops: int = 1
@@ -23,6 +26,7 @@ class Timing(Struct, kw_only=True):
     compile_us: float | None = None
     phase_us: dict[str, list[float]] = {}
     profiled_step_us: list[float] = []
+    starved_share: float | None = None
 
 
 class Environment(Struct, kw_only=True):
