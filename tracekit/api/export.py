@@ -17,6 +17,7 @@ from tracekit.errors import FileError, UsageError
 from tracekit.store.discover import Found
 from tracekit.trace.parallel import Progress
 from tracekit.trace.read import read_trace
+from tracekit.trace.relink import relink, true_operators
 from tracekit.trace.rewrite import (
     Event,
     TraceWriter,
@@ -204,13 +205,14 @@ def plugin_targets(inputs: list[Input], folder: Path) -> list[Path]:
 
 def write_plugin_copy(one: Input, wanted: Wanted, target: Path) -> None:
     keep = _selection(one, wanted)
+    operators = true_operators(one.path) if one.has_device_work else {}
+
+    def edit(event: Event) -> bool:
+        relink(event, operators)
+        return keep(event) and adapt_for_plugin(event)
+
     with trace_writer(target) as writer:
-        copy_events(
-            one.path,
-            writer,
-            lambda event: keep(event) and adapt_for_plugin(event),
-            all_metadata=wanted.metadata,
-        )
+        copy_events(one.path, writer, edit, all_metadata=wanted.metadata)
 
 
 def folded(inputs: list[Input], wanted: Wanted, on_device: bool) -> Counter[Stack]:

@@ -101,7 +101,10 @@ style-src 'unsafe-inline'; script-src data: blob: {allowed}">
 
 
 class _Contents:
-    """Shares the room out: up to half for the traces' tables, and the rest for their events."""
+    """Shares the room out: up to half for the traces' tables, and the rest for their events.
+
+    Small traces go first, and leave what they do not need to the large ones.
+    """
 
     def __init__(self, summary: Summary, root: str, room: int) -> None:
         self.blocks: list[bytes] = []
@@ -109,8 +112,8 @@ class _Contents:
         self._root = root
         self._position = {trace.path: position for position, trace in enumerate(summary.traces)}
         first, rest = _by_interest(summary)
-        room -= self._add_tables(first + rest, room // 2)
-        self._add_events(first[:_MOST_IN_DETAIL], room, len(summary.traces))
+        room -= self._add_tables(sorted(first, key=_events) + rest, room // 2)
+        self._add_events(sorted(first[:_MOST_IN_DETAIL], key=_events), room, len(summary.traces))
 
     def _add_tables(self, traces: list[TraceSummary], room: int) -> int:
         used, shortened, missing = 0, 0, 0
@@ -158,14 +161,18 @@ class _Contents:
                 most = int(most * min(0.9 * share / length, 0.7))
         if resolutions:
             self.left_out.append(
-                f"To keep this report small, {counted(len(resolutions), 'timeline')} merged the "
-                f"spans shorter than at most {duration(max(resolutions) / 1000)}."
+                f"Spans of up to {duration(max(resolutions) / 1000)} are merged in "
+                f"{counted(len(resolutions), 'timeline')}."
             )
         if kept < total:
             self.left_out.append(
-                f"To keep this report small, {total - kept:,} of {counted(total, 'trace')} have no "
-                "timeline, memory curve or list of each operator's kernels."
+                f"{total - kept:,} of {counted(total, 'trace')} have no timeline, memory curve or "
+                "list of each operator's kernels."
             )
+
+
+def _events(trace: TraceSummary) -> int:
+    return sum(row.calls for row in trace.operators) + sum(row.calls for row in trace.kernels)
 
 
 def _resolutions(parts: dict[str, Any]) -> list[int]:

@@ -3,65 +3,18 @@
 from bisect import bisect_right
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from decimal import Decimal, InvalidOperation
-from typing import Any
+from decimal import Decimal
 
 import msgspec
 from msgspec import Raw
 
 from tracekit.store.files import Location
-from tracekit.trace.kinds import STEP_PREFIX, Kind, kind_of
+from tracekit.trace.glance import DEVICE_WORK, Glance, Span, exact_time, glance_at, glance_through
+from tracekit.trace.kinds import STEP_PREFIX, Kind
 from tracekit.trace.rewrite import Event, value_of
-from tracekit.trace.scan import read_header, read_trailer, scan
-from tracekit.trace.window import open_window
 
-Span = tuple[Decimal, Decimal]
-"""Microseconds as the trace writes them, with every digit."""
-
-_DEVICE_WORK = (Kind.KERNEL, Kind.COPY, Kind.MEMSET)
 _LAUNCH_FLOWS = ("ac2g", "async", "async_gpu", "async_cpu_to_gpu")
 _ROUNDING_US = 2
-_NULL = Raw(b"null")
-
-
-class _Args(msgspec.Struct, gc=False):
-    correlation: Any = None
-
-
-class _Glance(msgspec.Struct, gc=False):
-    ph: Any = None
-    cat: Any = ""
-    name: Any = ""
-    pid: Any = 0
-    ts: Raw = _NULL
-    dur: Raw = _NULL
-    args: _Args | list[Any] | str | float | bool | None = None
-
-    @property
-    def kind(self) -> Kind:
-        return kind_of(str(self.cat), str(self.name), self.pid) if self.ph == "X" else Kind.UNKNOWN
-
-    @property
-    def correlation(self) -> int | None:
-        found = self.args.correlation if isinstance(self.args, _Args) else None
-        return found if isinstance(found, int) else None
-
-    @property
-    def span(self) -> Span | None:
-        start = _time(self.ts)
-        return None if start is None else (start, start + max(_time(self.dur) or 0, 0))
-
-
-_glance_at_all = msgspec.json.Decoder(list[_Glance]).decode
-_glance_at = msgspec.json.Decoder(_Glance).decode
-
-
-def _time(text: Raw) -> Decimal | None:
-    try:
-        time = Decimal(bytes(text).decode().strip('"'))
-    except InvalidOperation:
-        return None
-    return time if time.is_finite() and time.adjusted() < 20 else None
 
 
 def _written(time: Decimal) -> Raw:
@@ -69,7 +22,7 @@ def _written(time: Decimal) -> Raw:
 
 
 def shift(event: Event, microseconds: Decimal) -> None:
-    if microseconds and (time := _time(event.get("ts", _NULL))) is not None:
+    if microseconds and "ts" in event and (time := exact_time(event["ts"])) is not None:
         event["ts"] = _written(time + microseconds)
 
 
@@ -86,22 +39,18 @@ class Survey:
 def survey(path: Location) -> Survey:
     found = Survey()
 
-    def consume(piece: bytes) -> None:
-        for event in _glance_at_all(piece):
-            kind = event.kind
-            if kind not in (Kind.STEP, Kind.RUNTIME, *_DEVICE_WORK) or not (span := event.span):
-                continue
-            if kind is Kind.STEP:
-                found.steps.append((event.name.removeprefix(STEP_PREFIX), span))
-            elif kind is not Kind.RUNTIME:
-                found.device_work.append((event.correlation, span[0]))
-            elif correlation := event.correlation:
-                found.launches[correlation] = span[0]
+    def look(event: Glance) -> None:
+        kind = event.kind
+        if kind not in (Kind.STEP, Kind.RUNTIME, *DEVICE_WORK) or not (span := event.span):
+            return
+        if kind is Kind.STEP:
+            found.steps.append((event.name.removeprefix(STEP_PREFIX), span))
+        elif kind is not Kind.RUNTIME:
+            found.device_work.append((event.correlation, span[0]))
+        elif correlation := event.correlation:
+            found.launches[correlation] = span[0]
 
-    with open_window(path) as window:
-        metadata, start = read_header(window)
-        read_trailer(scan(window, start, consume).trailer, metadata, path)
-    base = metadata.values.get("baseTimeNanoseconds")
+    base = glance_through(path, look).get("baseTimeNanoseconds")
     found.base_ns = base if isinstance(base, int) else 0
     found.steps.sort(key=lambda step: step[1])
     return found
@@ -119,7 +68,7 @@ class Slice:
 
     def keep(self, event: Event) -> bool:
         """Frames and annotations that reach outside the steps are cut to them."""
-        seen = _glance_at(msgspec.json.encode(event))
+        seen = glance_at(msgspec.json.encode(event))
         if seen.ph == "M":
             return True
         if not (span := seen.span):
@@ -128,7 +77,7 @@ class Slice:
         kind = seen.kind
         if seen.cat in _LAUNCH_FLOWS:
             return self._holds(self._launched(value_of(event, "id"), start))
-        if kind in _DEVICE_WORK or seen.cat in ("cuda_sync", "cuda_event"):
+        if kind in DEVICE_WORK or seen.cat in ("cuda_sync", "cuda_event"):
             return self._holds(self._launched(seen.correlation, start))
         if seen.cat == "gpu_user_annotation":
             first = bisect_right(self._device_starts, start - _ROUNDING_US)

@@ -13,7 +13,7 @@ import { ranks } from "./ranks.js";
 import { runs } from "./runs.js";
 import { timeline } from "./timeline.js";
 import { watch } from "./watch.js";
-import { checkbox, empty, menu, notices } from "./widgets.js";
+import { checkbox, empty, menu, note, notices } from "./widgets.js";
 
 const OF_ONE_TRACE = { overview, operators, kernels, modules, memory, timeline };
 const VIEWS = { runs, ...OF_ONE_TRACE, ranks, compare };
@@ -28,11 +28,12 @@ class App {
   progress = h("div.progress", { role: "status" });
   problems = h("div.problems");
   main = h("main");
+  footer = h("footer");
 
   constructor(source) {
     this.source = source;
     this.place = new Place(source.address, () => this.show());
-    fill(document.body, this.header, this.progress, this.problems, this.main);
+    fill(document.body, this.header, this.progress, this.problems, this.main, this.footer);
     this.applyTheme();
     source.onTheme(() => this.applyTheme() && this.show());
     if (source.live) this.lookAgain = watch(source, this);
@@ -64,8 +65,8 @@ class App {
 
   get brief() {
     const { traces } = this.index;
-    const path = this.place.state.trace ?? this.firstPath;
-    return traces.find((one) => one.path === path) ?? (this.place.state.trace ? null : traces[0]);
+    const { trace } = this.place.state;
+    return trace ? traces.find((one) => one.path === trace) : traces[0];
   }
 
   subject() {
@@ -79,7 +80,8 @@ class App {
     const newPage = this.shownView !== this.view;
     this.shown = this.subject();
     this.shownView = this.view;
-    if (this.view in OF_ONE_TRACE) this.firstPath = this.brief?.path;
+    // Written down, the defaults no longer move when other traces come.
+    if (this.view in OF_ONE_TRACE && this.brief) this.place.note({ view: this.view, trace: this.brief.path });
     this.showHeader();
     this.lookAgain?.();
     this.leaving?.abort();
@@ -141,10 +143,8 @@ class App {
   showProblems() {
     const { skipped, left_out: leftOut = [] } = this.index;
     const errors = skipped.filter((one) => one.error).map((one) => `${one.path}: ${one.reason}`);
-    fill(
-      this.problems,
-      notices("problem", `${counted(errors.length, "file")} could not be read`, errors, errors.length < 4),
-      notices("plain", "Some detail was left out to keep this report small", leftOut),
-    );
+    const summary = `${counted(errors.length, "file")} could not be read`;
+    fill(this.problems, notices("problem", summary, errors, errors.length < 4));
+    fill(this.footer, leftOut.length > 0 && note("Left out of this report: ", leftOut.join(" ")));
   }
 }

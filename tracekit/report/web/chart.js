@@ -109,9 +109,9 @@ export function stacked(labels, series, { noun, onclick, height = 260 }) {
     tickvals,
     ticktext: tickvals.map((i) => plain(labels[i])),
     range: [-spare, labels.length - 1 + spare],
-    title: { text: noun, standoff: 4 },
+    title: { text: noun, standoff: 4, font: { size: 12 } },
     showgrid: false,
   });
-  const layout = { xaxis, yaxis, barmode: "stack", bargap: labels.length > 100 ? 0 : 0.3, showlegend: true };
+  const layout = { xaxis, yaxis, barmode: "stack", bargap: labels.length > 100 ? 0 : 0.3, showlegend: used.length > 1 };
   return chart(height, traces, layout, onclick && { click: ({ points }) => onclick(points[0].pointIndex) });
 }

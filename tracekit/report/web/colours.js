@@ -4,6 +4,9 @@ const BLUE = "#5b9be6", ORANGE = "#f29a4a", GREEN = "#54b88a", VIOLET = "#a98be0
 const PINK = "#e87aa4", TEAL = "#4fbccb", YELLOW = "#d9bb4a", GREY = "#a3adba", RED = "#e5625e";
 const SPARE = [TEAL, YELLOW, PINK, "#9bbf5a", "#c49a7c", "#8794e8"];
 
+/** For text on any of the colours. */
+export const INK = "#10151c";
+
 const FIXED = new Map(Object.entries({
   forward: BLUE, backward: ORANGE, optimizer: GREEN, data: VIOLET, other: GREY, recompute: YELLOW,
   collective: PINK, copy: TEAL, annotation: "#bcc5d1", module: "#9fb7d4", python: "#c2bba8",

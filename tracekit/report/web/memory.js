@@ -49,7 +49,7 @@ function curve({ source, trace, get }, device, whole) {
   };
   const layout = {
     xaxis,
-    yaxis: { ...yaxis, overlaying: "y2" },
+    yaxis: { ...yaxis, overlaying: "y2", tickmode: "auto" },
     yaxis2: axis({ range: [0, 1], visible: false }),
     showlegend: true,
     dragmode: "zoom",

@@ -1,6 +1,6 @@
 // The module tree, forward beside backward.
 import { chart, plain } from "./chart.js";
-import { colour, themed } from "./colours.js";
+import { colour, INK, themed } from "./colours.js";
 import { fill, h } from "./dom.js";
 import * as f from "./format.js";
 import { numbers, table, texts } from "./table.js";
@@ -8,6 +8,7 @@ import { card, checkbox, choice, columns, empty, note, toolbar } from "./widgets
 
 const OPEN_ROWS = 40;
 const LEVELS = 6;
+const PASSES = ["forward", "backward", "recompute"];
 
 export function modules({ trace, rows: totals, place }) {
   if (!trace.modules.length) {
@@ -48,32 +49,32 @@ function icicle(nodes, pass, clock) {
   // the width that each node adds to its children's.
   const own = new Map(shown.map((node) => [node, time(node)]));
   for (const node of shown) if (own.has(node.above)) own.set(node.above, own.get(node.above) - time(node));
-  const alpha = (node) => ["ff", "d9", "b8", "9c"][Math.min(node.depth, 3)];
+  const tint = (node) => paler(colour(pass), 1 - 0.13 * Math.min(node.depth, 3));
+  const each = (ofRoot, ofNode) => [ofRoot, ...shown.map(ofNode)];
   const trace = {
     type: "icicle",
-    ids: shown.map((node) => `m${node.id}`),
-    parents: shown.map((node) => (own.has(node.above) ? `m${node.above.id}` : "")),
-    labels: shown.map((node) => plain(node.name)),
-    values: shown.map((node) => Math.max(own.get(node), 0)),
-    text: shown.map((node) => f.time(time(node))),
-    hovertext: shown.map((node) => `${plain(node.path)}<br>${f.time(time(node))}`),
+    ids: each("all", (node) => `m${node.id}`),
+    parents: each("", (node) => (own.has(node.above) ? `m${node.above.id}` : "all")),
+    labels: each("Everything", (node) => plain(node.name)),
+    values: each(0, (node) => Math.max(own.get(node), 0)),
+    text: each("", (node) => f.time(time(node))),
+    hovertext: each("", (node) => `${plain(node.path)}<br>${f.time(time(node))}`),
     hoverinfo: "text",
     textinfo: "label+text",
-    textfont: { color: "#10151c" },
+    textfont: { color: INK },
     sort: false,
     maxdepth: LEVELS + 1,
     leaf: { opacity: 1 },
     tiling: { orientation: "v", pad: 0 },
     pathbar: { visible: false },
-    marker: { colors: shown.map((node) => mixed(colour(pass), alpha(node))), line: { color: themed("card"), width: 1 } },
+    marker: { colors: each(colour("annotation"), tint), line: { color: themed("card"), width: 1 } },
   };
   const levels = Math.min(Math.max(...shown.map((node) => node.depth)) + 1, LEVELS);
   return chart(levels * 42 + 42, [trace], { margin: { l: 0, r: 0, t: 0, b: 0 }, uniformtext: { minsize: 11, mode: "hide" } });
 }
 
 /** The colour at this opacity over white, so that dark labels can be read in both themes. */
-function mixed(hex, alpha) {
-  const share = parseInt(alpha, 16) / 255;
+function paler(hex, share) {
   const channel = (at) => Math.round(parseInt(hex.slice(at, at + 2), 16) * share + 255 * (1 - share));
   return `rgb(${[1, 3, 5].map(channel)})`;
 }
@@ -94,16 +95,17 @@ function tree(nodes, clock) {
       node.instances > 1 && h("small", ` × ${node.instances}`),
     );
   };
+  const scale = Math.max(...nodes.flatMap((node) => PASSES.map((name) => node[`${name}_${clock}_us`])));
   const pass = (name) =>
     nodes.some((node) => node[`${name}_${clock}_us`]) &&
-    numbers(name, `${name}_${clock}_us`, f.time, { bar: true, tint: () => colour(name) });
+    numbers(name, `${name}_${clock}_us`, f.time, { bar: true, scale, tint: () => colour(name) });
   const draw = () => {
     const visible = new Set();
     for (const node of nodes) if (!node.above || (visible.has(node.above) && open.has(node.above))) visible.add(node);
     fill(element, table([...visible], [
       texts("module", "path", { wide: true, cell }),
       numbers("calls", (node) => node.calls || null, f.count),
-      ...["forward", "backward", "recompute"].map(pass),
+      ...PASSES.map(pass),
       numbers("forward FLOPs", "forward_flops", f.metric),
       numbers("retained", "retained_bytes", f.size, { help: "Allocated in forward and not freed by its end" }),
     ], { page: 500 }));

@@ -19,8 +19,9 @@ export function overview(context) {
     notices("warning", `${trace.warnings.length} warnings`, trace.warnings, trace.warnings.length < 4),
     findings(trace),
     headline(trace),
-    steps(context),
-    columns(phases(trace), idle(trace)),
+    trace.device.total_us == null
+      ? columns(steps(context), phases(trace))
+      : [steps(context), columns(phases(trace), idle(trace))],
     trace.environment && note(`Measured on ${f.machine(trace.environment)}. `, f.values(trace.params)),
   ];
 }
@@ -85,9 +86,8 @@ function steps({ trace, rows, get }) {
     columns(
       onDevice && h("div", h("h3", "On the device"), stacked(labels, device, options)),
       h("div", h("h3", "On the host, all threads"), fillLater(h("div", { style: "min-height:240px" }), byPhase)),
-      !onDevice && figures,
     ),
-    onDevice && figures,
+    figures,
   );
 }
 

@@ -4,7 +4,7 @@ import { colour, themed } from "./colours.js";
 import { h } from "./dom.js";
 import * as f from "./format.js";
 import { numbers, table, texts } from "./table.js";
-import { badge, card, note, notices } from "./widgets.js";
+import { badge, card, note, notices, swatch } from "./widgets.js";
 
 const MOST_BARS = 40;
 const UPDATE = "backward+optimizer";
@@ -101,12 +101,11 @@ function phasePanel(rows) {
   const traces = names.map((name) =>
     bars(each.map(([, times]) => times.get(name) ?? 0), null, colour(name), {
       name: plain(name),
-      showlegend: true,
       hovertext: each.map(([clock, times]) => plain(`${name}: ${f.time(times.get(name) ?? 0)} of ${clock} time`)),
       hoverinfo: "text",
     }),
   );
-  return names.length > 1 && { title: "Share of each phase", traces, width: 4, shares: true };
+  return names.length > 1 && { title: "Share of each phase", traces, width: 4, shares: names };
 }
 
 function peakPanel(rows) {
@@ -123,15 +122,19 @@ function sideBySide(rows) {
   const panels = [timePanel(rows), phasePanel(rows), peakPanel(rows)].filter(Boolean);
   const draw = ({ title, xaxis, traces, width, shares }, position) => {
     const layout = {
-      title: { text: title, font: { size: 12 }, xref: "paper", x: 0, y: 1, yanchor: "top", pad: { t: 4 } },
       xaxis: xaxis ?? axis({ ticksuffix: "%", range: [0, 100] }),
       yaxis: { ...rowAxis(rows.map((row) => row.name)), showticklabels: !position },
-      margin: { l: 12, r: 20, t: 24, b: 52, autoexpand: !position },
-      legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom", traceorder: "normal" },
+      margin: { l: 12, r: 20, t: 4, b: 28 },
       bargap: 0.35,
-      ...(shares && { barmode: "stack", barnorm: "percent", showlegend: true }),
+      ...(shares && { barmode: "stack", barnorm: "percent" }),
     };
-    return h("div", { style: `flex:${width + 2 * !position}` }, chart(rows.length * 24 + 84, traces, layout));
+    return h(
+      "div",
+      { style: `flex:${width + 2 * !position} 1 ${position ? 160 : 340}px` },
+      h("h3", title),
+      chart(rows.length * 24 + 36, traces, layout),
+      shares && h("div.legend", shares.map((name) => h("span", swatch(colour(name)), name))),
+    );
   };
   return h("div.panels", panels.map(draw));
 }

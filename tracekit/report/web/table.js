@@ -3,7 +3,7 @@ import { fill, h } from "./dom.js";
 import { count } from "./format.js";
 import { figure } from "./widgets.js";
 
-/** A column of numbers. `value` is a function or a field's name. `bar` draws them to scale. */
+/** A column of numbers. `value` is a function or a field's name. `bar` draws them, up to `scale`. */
 export const numbers = (title, value, format, more = {}) => ({ title, value, format, ...more });
 
 /** A column of text. `cell` may give an element for a row, and a `wide` column takes spare room. */
@@ -18,7 +18,7 @@ const valueOf = ({ value }, row) => (typeof value === "string" ? row[value] : va
 export function table(rows, allColumns, { page = 50, sort, onsort, expand, isOpen, ontoggle } = {}) {
   const columns = allColumns.filter((column) => column && rows.some((row) => valueOf(column, row) != null));
   const largest = (column) => rows.reduce((most, row) => Math.max(most, Math.abs(valueOf(column, row) ?? 0)), 0);
-  const scales = new Map(columns.filter((column) => column.bar).map((column) => [column, largest(column)]));
+  const scales = new Map(columns.filter((column) => column.bar).map((column) => [column, column.scale ?? largest(column)]));
   const element = h("div.table");
   let shown = page;
 

@@ -60,12 +60,12 @@ class Timeline {
   }
 
   legend({ source }) {
-    const used = new Set(this.layers.flatMap(({ whole, colours }) => [...new Set(whole.columns.colour)].map((i) => colours[i])));
+    const used = this.layers[0].colours.filter((_, i) => this.layers.some(({ whole }) => whole.columns.colour.includes(i)));
     const remarks = this.layers.flatMap(({ too_deep: deep, whole }) => [
       deep > 0 && `${f.counted(deep, "span")} nested too deeply to draw.`,
       !source.live && whole.resolution_ns > 0 && `This report merges spans under ${f.time(whole.resolution_ns / 1000)}.`,
     ]);
-    return h("div.legend", [...used].map((name) => h("span", swatch(colour(name)), name)), h("span.spring"), remarks.map((text) => text && h("span", text)));
+    return h("div.legend", used.map((name) => h("span", swatch(colour(name)), name)), h("span.spring"), remarks.map((text) => text && h("span", text)));
   }
 
   /** Once the view rests: keep it in the address, and fetch the detail that it needs. */
@@ -124,7 +124,7 @@ class Timeline {
         self: time(span.self),
         "counts as": span.colour,
         operator: span.operator,
-        "device time": span.launched && [time(span.device), ` in ${f.counted(span.launched, "event")}`],
+        "device time": span.launched && [time(span.device), ` in ${f.counted(span.launched, "event")} launched from this thread`],
         [span.launched > 1 ? "first launches" : span.launched ? "launches" : "launched by"]: link,
         ...Object.fromEntries(Object.entries(span.detail).map(([name, value]) => [name, f.value(value)])),
       }),

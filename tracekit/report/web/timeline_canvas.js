@@ -1,5 +1,5 @@
 // Draws a timeline's lanes, and says what lies under a point.
-import { colour, themed } from "./colours.js";
+import { colour, INK, themed } from "./colours.js";
 import { h } from "./dom.js";
 import { timeUnit } from "./format.js";
 
@@ -15,8 +15,10 @@ export class Canvas {
 
   constructor(layers) {
     this.end = layers[0].end_ns;
+    // Modules give way to the streams, which would otherwise be out of sight.
+    const deep = layers[0].groups.some((group) => group.kind === "device") ? 1 : DEEP;
     this.groups = layers.flatMap((layer) =>
-      layer.groups.map((group) => ({ ...group, layer, folded: group.kind === "modules" && group.lanes > DEEP })),
+      layer.groups.map((group) => ({ ...group, layer, folded: group.kind === "modules" && group.lanes > deep })),
     );
     this.theme = Object.fromEntries(["card", "page", "line", "text", "muted", "font"].map((name) => [name, themed(name)]));
     this.arrange();
@@ -153,7 +155,10 @@ export class Canvas {
       pen.globalAlpha = matches && !hit ? 0.18 : density;
       box(pen, tints[tint[row]], left, y, length, LANE - 1);
       painted = left + Math.min(length, 1);
-      if (length > 28 && count[row] === 1) write(pen, "#10151c", fitted(pen, spans.short_names[name[row]], length - 6), left + 3, y + LANE / 2);
+      if (length < 28 || count[row] > 1) continue;
+      pen.globalAlpha = 1;
+      const label = fitted(pen, spans.short_names[name[row]], length - 6);
+      write(pen, matches && !hit ? this.theme.muted : INK, label, left + 3, y + LANE / 2);
     }
   }
 

@@ -8,11 +8,13 @@ const REDRAW_MS = 2000;
 /** Returns a function that looks at once if the wanted runs have changed. */
 export function watch(source, app) {
   const wanted = () => !!app.place.state.older;
-  let version, asked, wake, drawn = performance.now();
+  let version, asked, wake, drawn = performance.now(), lookedMs = 0;
 
   async function look() {
     asked = wanted();
+    const began = performance.now();
     const status = await source.get("status", { all_runs: asked });
+    lookedMs = performance.now() - began;
     const loading = status.reading != null;
     fill(app.progress, loading && progress(status));
     if (status.version !== version && (!loading || performance.now() - drawn > REDRAW_MS)) {
@@ -32,12 +34,11 @@ export function watch(source, app) {
   }
 
   (async () => {
-    for (await busy(catchUp()); ; ) {
-      const began = performance.now();
-      if (!version || (!document.hidden && innerWidth > 0)) await catchUp();
+    for (let urgent = true; ; ) {
+      if (urgent) await busy(catchUp());
+      else if (!document.hidden && innerWidth > 0) await catchUp();
       // A folder that is slow to search is searched less often.
-      const pause = Math.min(Math.max(IDLE_MS, 10 * (performance.now() - began)), 10 * IDLE_MS);
-      if (await new Promise((resume) => setTimeout((wake = resume), pause))) await busy(catchUp());
+      urgent = await new Promise((resume) => setTimeout((wake = resume), Math.max(IDLE_MS, 5 * lookedMs)));
     }
   })();
   return () => asked !== wanted() && wake?.(true);

@@ -1,0 +1,140 @@
+"""Servers and pages for the viewer's tests."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from contextlib import contextmanager
+
+import psutil
+
+from tests.build import Builder
+
+MARKUP = '<img src=x onerror="document.title=1"></script><b>bold</b>'
+SECRET = "hunter2-token"
+PATIENCE_S = 25
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextmanager
+def serving(log, *arguments):
+    """Runs a module until the block ends, and gives the address that it prints."""
+    with log.open("w") as file:
+        process = psutil.Popen(
+            [sys.executable, "-m", *map(str, arguments)], stdout=file, stderr=subprocess.STDOUT
+        )
+    try:
+        yield eventually(lambda: re.search(r"http://127\.0\.0\.1:\d+\S*(?=\s)", log.read_text()))[0]
+    finally:
+        started = [process, *process.children(recursive=True)]
+        process.terminate()
+        for left in psutil.wait_procs(started, timeout=3)[1]:
+            left.kill()
+
+
+def eventually(look):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (found := look()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return found
+
+
+def fetch(address, headers=None, **query):
+    request = urllib.request.Request(
+        f"{address}?{urllib.parse.urlencode(query)}", headers=headers or {}
+    )
+    try:
+        with _direct.open(request, timeout=PATIENCE_S) as response:
+            return response.status, response.read(), response.headers
+    except urllib.error.HTTPError as error:
+        return error.code, error.read(), error.headers
+
+
+def fetch_json(address, **query):
+    status, body, _ = fetch(address, **query)
+    assert status == 200, body
+    return json.loads(body)
+
+
+def rank_trace(rank, world_size, late=0):
+    """Three steps that end in an all-reduce, to which this rank comes `late`."""
+    info = {"backend": "nccl", "rank": rank, "world_size": world_size}
+    trace = Builder(distributedInfo=info)
+    for step in range(3):
+        t = step * 10_000
+        trace.step(step, t, 10_000)
+        trace.op("aten::mm", t + 10, 100)
+        trace.kernel("gemm", t + 20, t + 100, 1000 + late)
+        trace.op("c10d::allreduce_", t + 200, 100)
+        trace.kernel("ncclDevKernel_AllReduce_Sum", t + 210, t + 1200 + late, 7000 - late, stream=9)
+    return trace
+
+
+class Viewer:
+    """One form of the viewer in a browser page. It notes every error and outside request."""
+
+    def __init__(self, browser, address):
+        self.address, self.live = address, address.startswith("http")
+        self.page = browser.new_page(viewport={"width": 1300, "height": 900})
+        self.page.set_default_timeout(PATIENCE_S * 1000)
+        self.complaints = []
+        self.page.on("console", self._logged)
+        self.page.on("pageerror", lambda error: self.complaints.append(str(error)))
+        self.page.on("request", self._requested)
+
+    def _logged(self, message):
+        if message.type == "error":
+            self.complaints.append(f"{message.text} at {message.location['url'][:200]}")
+
+    def _requested(self, request):
+        own = urllib.parse.urljoin(self.address, "/") if self.live else self.address
+        if not request.url.startswith((own, "data:", "blob:")):
+            self.complaints.append(f"requested {request.url}")
+
+    def open(self, **state):
+        prefix = "p.tracekit." * self.live
+        parts = [f"{prefix}{k}={urllib.parse.quote(v, safe='')}" for k, v in state.items()]
+        self.page.goto(f"{self.address}#{'&'.join(['tracekit'] * self.live + parts)}")
+        return self.settled()
+
+    def settled(self):
+        self.frame = self.page.main_frame
+        if self.live:
+            self.frame = self.page.wait_for_selector("iframe[src*=tracekit]").content_frame()
+        self.frame.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+        self.frame.wait_for_selector("body[aria-busy=false] main > *")
+        assert self.frame.locator("main .problem").all_inner_texts() == []
+        return self.frame
+
+    def table(self, heading):
+        """The rows of the first table with that column: exact numbers, or else text."""
+        return self.frame.evaluate(
+            """(heading) => {
+              const titles = (table) => [...table.tHead.rows[0].cells].map((c) => c.textContent);
+              const table = [...document.querySelectorAll("table")]
+                .find((one) => titles(one).includes(heading));
+              const value = (cell) => cell.querySelector(".unknown") ? null
+                : cell.querySelector("data") ? Number(cell.querySelector("data").value)
+                : cell.title || cell.textContent;
+              return [...table.tBodies[0].rows].filter((row) => !row.matches(".below")).map((row) =>
+                Object.fromEntries(titles(table).map((title, i) => [title, value(row.cells[i])])));
+            }""",
+            heading,
+        )
+
+    def tile(self, label):
+        return float(
+            self.frame.locator(".tile", has_text=label).locator("data").get_attribute("value")
+        )
+
+    def plotted(self):
+        """Each chart's series."""
+        return self.frame.evaluate(
+            """[...document.querySelectorAll(".chart")].map((chart) =>
+              chart.data.map(({ name, x, y, labels }) => ({ name, x, y, labels })))"""
+        )

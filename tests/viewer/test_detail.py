@@ -1,0 +1,116 @@
+"""The timeline's levels of detail and the thinned memory curve, against what was built."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.build import MIB, Builder, summary_of, training
+from tracekit.analysis.launched import launches
+from tracekit.analysis.memory_curve import memory_curves
+from tracekit.analysis.step_phases import step_phases
+from tracekit.analysis.timeline import MOST_LEVELS
+from tracekit.api.pages import Timelines
+
+
+@pytest.fixture
+def opened(tmp_path):
+    return lambda trace: Timelines.read(str(trace.write(tmp_path / "trace.json")))
+
+
+def spans(window):
+    rows = [
+        dict(zip(window.columns, row, strict=True))
+        for row in zip(*window.columns.values(), strict=True)
+    ]
+    return [row | {"name": window.names[row["name"]]} for row in rows]
+
+
+def test_lanes_colours_and_links(opened):
+    timeline = opened(training(steps=1)).work
+    groups = [(group.label, group.lanes) for group in timeline.layout.groups]
+    assert groups == [("Thread 100", 4), ("Thread 101", 4), ("Device 0, stream 7", 1)]
+    window = timeline.window(0, timeline.layout.end_ns, 1000)
+    found = {span["name"]: span for span in spans(window)}
+    kernel, operator = found["gemm_backward"], found["aten::linear"]
+    assert (kernel["lane"], kernel["start"], kernel["duration"]) == (8, 400_000, 250_000)
+    assert (kernel["link_lane"], kernel["link_start"]) == (7, 370_000)
+    assert timeline.layout.colours[kernel["colour"]] == "backward"
+    assert window.names[kernel["operator"]] == "aten::mm"
+    assert (operator["lane"], operator["self"], operator["device"]) == (1, 100_000, 100_000)
+    assert (operator["link_lane"], operator["link_start"]) == (8, 50_000)
+    assert found["ProfilerStep#1"]["launched"] == 2  # Backward ran on another thread.
+
+
+def test_a_window_holds_just_what_overlaps_it_and_merging_loses_nothing(opened):
+    trace, dice, time, built = Builder(), random.Random(0), 0, []
+    for index in range(5000):
+        length = 5000 if index % 1000 == 500 else dice.randint(1, 20)
+        trace.op(f"op{index}", time, length)
+        built.append((f"op{index}", time * 1000, length * 1000))
+        time += length + dice.randint(0, 5)
+    timeline = opened(trace).work
+    low, high = built[500][1] + 1, built[900][1]
+    exact = timeline.window(low, high, 1000)
+    assert [(s["name"], s["start"], s["duration"]) for s in spans(exact)] == built[500:901]
+
+    coarse = timeline.window(0, time * 1000, 300)
+    blocks = spans(coarse)
+    assert 100 < len(blocks) <= 300 and coarse.spans == 5000
+    assert sum(block["count"] for block in blocks) == 5000
+    assert sum(block["busy"] for block in blocks) == sum(length for _, _, length in built)
+    alone = {block["name"] for block in blocks if block["count"] == 1}
+    assert alone >= {name for name, _, length in built if length >= coarse.resolution_ns} != set()
+    assert spans(timeline.window(time * 2000, time * 3000, 10)) == []
+
+    hits = timeline.search("OP15", 1)
+    assert (hits.spans, [span["name"] for span in spans(hits)]) == (111, ["op1500"])
+    assert spans(timeline.search("absent", 5)) == []
+
+
+def test_deep_nesting_is_cut_and_counted(opened):
+    trace = Builder()
+    for depth in range(1000):
+        trace.op(f"level{depth}", depth, 5000 - 2 * depth)
+    timelines = opened(trace)
+    layout = timelines.work.layout
+    assert (layout.groups[0].lanes, layout.too_deep) == (MOST_LEVELS, 1000 - MOST_LEVELS)
+    assert timelines.python.window(0, 10, 10).spans == 0
+
+
+def test_thinning_keeps_a_spike_and_a_dip_of_one_event(opened):
+    trace = Builder()
+    trace.hold(100 * MIB)
+    trace.op("aten::mm", 0, 20_000)
+    for index in range(10_000):
+        size = {3333: 900 * MIB, 7777: -90 * MIB}.get(index, MIB)
+        trace.free(2 * index + 1, trace.allocate(2 * index, size))
+    events = opened(trace).events
+    curve = memory_curves(events).by_device["cuda:0"]
+    assert curve.events == 20_000 and len(curve.time_us) < 3100
+    points = set(zip(curve.time_us, curve.allocated_bytes, strict=True))
+    assert {(6666, 1000 * MIB), (15_554, 10 * MIB)} < points
+    near = memory_curves(events, 6_666_500, 6_668_500).by_device["cuda:0"]
+    assert [level // MIB for level in near.allocated_bytes] == [1000, 100, 101, 101]
+
+
+def test_phases_behind_the_curve_and_in_each_step(opened):
+    events = opened(training()).events
+    bands = memory_curves(events).bands
+    assert [band.phase for band in bands] == ["forward", "backward", "optimizer"] * 2
+    assert (bands[1].start_us, bands[1].end_us) == (350, 750)
+    times = step_phases(events, 10)
+    assert [times[name] for name in ("forward", "backward", "optimizer")] == [
+        [t, t] for t in (300, 400, 100)
+    ]
+
+
+def test_an_operators_kernels_add_up_to_its_total_device_time(shared):
+    path = shared / "traces" / "nccl_data.json.gz"
+    found = launches(Timelines.read(str(path)).events.trace, 100_000)
+    for rows in (found.by_name, found.by_shape):
+        totals = Counter()
+        for row in rows:
+            totals[row.operator] += row.time_us
+        for operator in summary_of(path)["operators"]:
+            assert totals[operator["name"]] == pytest.approx(operator["total_device_us"])

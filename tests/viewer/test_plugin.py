@@ -1,0 +1,170 @@
+"""TensorBoard with both plugins, and `tracekit view`."""
+
+import json
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tests.build import Builder, summary_of, training
+from tests.viewer.conftest import FOR_THE_OLD_PLUGIN
+from tests.viewer.site import SECRET, eventually, fetch, fetch_json, serving
+from tracekit.board.plugin import Plugin
+
+
+def old_plugins_operators(tensorboard, run):
+    api = f"{tensorboard}data/plugin/pytorch_profiler"
+    eventually(lambda: run in fetch_json(f"{api}/runs")["runs"])
+    (worker,) = fetch_json(f"{api}/workers", run=run, view="Operator")
+    spans = fetch_json(f"{api}/spans", run=run, worker=worker)
+    where = {"run": run, "worker": worker} | ({"span": spans[0]} if spans else {})
+    table = fetch_json(f"{api}/operation/table", group_by="Operation", **where)
+    return {row["name"]: row for row in table["data"]}
+
+
+def test_torch_tb_profiler_serves_each_recorded_case(tensorboard, summary):
+    listing = fetch_json(f"{tensorboard}data/plugins_listing")
+    assert listing["tracekit"]["enabled"] and listing["pytorch_profiler"]["enabled"]
+    cases = {path: trace for path, trace in summary["traces"].items() if trace["scenario"]}
+    assert len(cases) == 2
+    for path, trace in cases.items():
+        theirs = old_plugins_operators(tensorboard, path.removesuffix("/trace.json.gz"))
+        ours = {row["name"]: row for row in trace["operators"]}
+        for name in ("aten::addmm", "aten::mm", "aten::relu", "aten::add_"):
+            assert theirs[name]["calls"] == ours[name]["calls"]
+            assert theirs[name]["host_total_duration"] == pytest.approx(
+                ours[name]["total_host_us"], abs=1
+            )
+
+
+@pytest.mark.parametrize("name", FOR_THE_OLD_PLUGIN)
+def test_torch_tb_profiler_gets_device_times_from_an_exported_copy(tensorboard, shared, name):
+    theirs = old_plugins_operators(tensorboard, "copies/" + name.removesuffix(".json.gz"))
+    ours = [
+        row for row in summary_of(shared / "traces" / name)["operators"] if row["self_device_us"]
+    ]
+    assert len(ours) > 3
+    for row in ours:
+        assert theirs[row["name"]]["device_self_duration"] == pytest.approx(
+            row["self_device_us"], abs=1
+        )
+
+
+def test_the_tab_appears_only_where_there_are_traces(tmp_path):
+    plugin = Plugin(SimpleNamespace(logdir=str(tmp_path)))
+    (tmp_path / "config.json").write_text("{}")
+    assert not plugin.is_active()
+    training().write(tmp_path / "deep" / "trace.json.gz")
+    assert plugin.is_active()
+    assert not Plugin(SimpleNamespace(logdir="")).is_active()
+
+
+def test_loading_the_plugin_imports_next_to_nothing():
+    code = "import sys, tracekit.board.plugin; print(*sys.modules)"
+    modules = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True
+    ).stdout.split()
+    assert "tracekit.board.plugin" in modules
+    assert not {"tracekit.api", "torch", "pandas", "plotly", "scipy"} & set(modules)
+
+
+@pytest.fixture(scope="module")
+def viewed(tmp_path_factory):
+    """`tracekit view` on a folder with links that lead out of it."""
+    base = tmp_path_factory.mktemp("view")
+    inside, outside = base / "logs", base / "logs-private"
+    training().write(inside / "first.json")
+    training().write(outside / "private.json")
+    training().write(outside / "another.json")
+    (inside / "file-link.json").symlink_to(outside / "private.json")
+    (inside / "folder-link").symlink_to(outside)
+    (inside / "settings.json").write_text(json.dumps({"token": SECRET}))
+    (inside / "broken.json").write_text(training().text()[:900])
+    with serving(base / "log", "tracekit", "view", inside, "--port", "0") as address:
+        root, _, tab = address.partition("#")
+        assert tab == "tracekit"
+        yield SimpleNamespace(folder=inside, root=root, api=f"{root}data/plugin/tracekit/api")
+
+
+def test_only_traces_under_the_folder_are_served(viewed):
+    eventually(lambda: fetch_json(f"{viewed.api}/status")["reading"] is None)
+    index = fetch_json(f"{viewed.api}/index")
+    assert "private" not in json.dumps(index) and str(viewed.folder) not in json.dumps(index)
+    reasons = {skipped["path"]: skipped["reason"] for skipped in index["skipped"]}
+    assert "leads out" in reasons["file-link.json"] and "leads out" in reasons["folder-link"]
+    outside = viewed.folder.with_name("logs-private") / "private.json"
+    names = "../logs-private/private.json", outside, "file-link.json", "folder-link/private.json"
+    for name in (*names, "settings.json", "folder-link", "..", ""):
+        for route in ("download", "trace", "window", "memory"):
+            assert fetch(f"{viewed.api}/{route}", trace=name)[0] == 404, (route, name)
+        assert fetch(f"{viewed.api}/compare", before="first.json", after=name)[0] == 404
+    assert fetch(f"{viewed.root}data/plugin/tracekit/web/..%2fhtml.py")[0] == 404
+
+
+def test_a_trace_that_becomes_a_link_outward_is_no_longer_served(viewed):
+    path = training().write(viewed.folder / "swapped.json")
+    eventually(
+        lambda: (
+            fetch(f"{viewed.api}/status")
+            and fetch(f"{viewed.api}/trace", trace=path.name)[0] == 200
+        )
+    )
+    path.unlink()
+    path.symlink_to(viewed.folder.with_name("logs-private") / "private.json")
+    assert fetch(f"{viewed.api}/download", trace=path.name)[0] == 404
+    path.unlink()
+
+
+def test_the_raw_trace_is_a_download(viewed):
+    status, body, headers = fetch(f"{viewed.api}/download", trace="first.json")
+    assert (status, body) == (200, (viewed.folder / "first.json").read_bytes())
+    assert headers["Content-Disposition"] == "attachment; filename=first.json"
+
+
+def test_bad_requests_and_other_host_names_are_refused(viewed):
+    for query in ({"start": "x"}, {"start": 5, "end": 1}, {"start": -1}):
+        assert fetch(f"{viewed.api}/window", trace="first.json", **query)[0] == 400
+    assert fetch(f"{viewed.api}/rows", trace="first.json", table="__class__")[0] == 400
+    assert fetch(f"{viewed.api}/index", {"Host": "elsewhere.example"})[0] == 403
+
+
+def test_new_and_changed_traces_are_noticed_and_big_ones_refined(viewed, open_viewer):
+    viewer = open_viewer(viewed.root)
+    viewer.page.goto(viewed.root)
+    viewer.settled().get_by_role("link", name="Runs").click()
+    frame = viewer.settled()
+    assert "broken.json: is cut short" in frame.locator(".problems").text_content()
+    many = Builder()
+    for index in range(30_000):
+        many.op(f"op{index}", index * 10, 5 if index == 12_345 else 8)
+    many.write(viewed.folder / "many.json")
+    frame.get_by_role("link", name="many.json").wait_for()
+
+    assert "5,000 costliest of 30,000" in viewer.open(
+        view="operators", trace="many.json"
+    ).inner_text("main")
+    viewer.open(view="operators", trace="many.json", search="op12345")
+    assert [(row["operator"], row["self host"]) for row in viewer.table("calls")] == [
+        ("op12345", 5)
+    ]
+    viewer.open(view="timeline", trace="many.json").locator("canvas").click(
+        position={"x": 600, "y": 54}
+    )
+    assert "short spans" in viewer.settled().inner_text(".details")
+    viewer.open(
+        view="timeline", trace="many.json", window="123400000-123500000", span="0-0-123450000"
+    )
+    assert "op12345" in frame.inner_text(".details")
+
+    viewer.open(view="operators", trace="many.json")
+    training().write(viewed.folder.parent / "next.json").replace(viewed.folder / "many.json")
+    frame.get_by_text("aten::addmm").wait_for()
+
+
+def test_view_explains_a_missing_path_and_a_busy_port(cli, tmp_path):
+    assert "cannot be read" in cli("view", tmp_path / "nothing", code=1).stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = cli("view", tmp_path, "--port", taken.getsockname()[1], code=1)
+    assert "Choose another with --port" in result.stderr and "Traceback" not in result.stderr

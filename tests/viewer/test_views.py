@@ -1,0 +1,198 @@
+"""Every view of both forms in a browser, against the figures that the CLI prints."""
+
+import json
+
+import pytest
+
+from tests.viewer.conftest import GPU_TRACES
+from tests.viewer.site import MARKUP
+
+MARKED = "marked & odd.json"
+RESNET = GPU_TRACES[0]
+TIMES = ("self host", "total host", "self device", "total device")
+
+
+@pytest.fixture
+def case(summary):
+    return next(path for path, trace in summary["traces"].items() if trace["scenario"])
+
+
+def test_runs(viewer, summary):
+    frame = viewer.open(view="runs")
+    cases = [trace for trace in summary["traces"].values() if trace["scenario"]]
+    rows = viewer.table("case")
+    assert [row["case"] for row in rows] == ["width=32", "width=64"]
+    for row, trace in zip(rows, cases, strict=True):
+        assert row["step"] == trace["timing"]["step_us"]["mean"]
+        assert row["median"] == trace["timing"]["step_us"]["median"]
+        assert row["bwd/fwd"] == trace["backward_forward"]["wall"]
+        assert row["peak"] == trace["memory"]["cpu"]["peak_allocated_bytes"]
+    assert [row["speed-up"] for row in rows] == [
+        "baseline",
+        summary["scenarios"][0]["cases"][1]["speedup"],
+    ]
+    phases = {series["name"]: series["x"] for series in viewer.plotted()[1]}
+    assert phases["backward"] == [
+        trace["timing"]["phase_us"]["backward"]["mean"] for trace in cases
+    ]
+    assert "settings.json: is not a profiler trace" in frame.inner_text("main")
+    frame.get_by_role("link", name="width=64").click()
+    viewer.settled()
+    assert viewer.tile("Unprofiled step") == cases[1]["timing"]["step_us"]["mean"]
+
+
+def check_views(viewer, path, trace):
+    frame = viewer.open(view="overview", trace=path)
+    assert viewer.tile("Recorded") == trace["recorded_us"]
+    assert frame.locator(".finding .badge").all_inner_texts() == [
+        f["id"] for f in trace["findings"]
+    ]
+    for row in viewer.table("phase"):
+        assert row.get("kernels") == trace["phases"][row["phase"]]["device_us"]
+    if trace["steps"]:
+        assert viewer.table("step")[0]["host"] == trace["per_step"][0]["host_us"]
+
+    viewer.open(view="operators", trace=path)
+    for row, operator in zip(viewer.table("operator"), trace["operators"][:50], strict=True):
+        assert (row["operator"], row["calls"]) == (operator["name"], operator["calls"])
+        assert [row.get(t) for t in TIMES] == [operator[f"{t.replace(' ', '_')}_us"] for t in TIMES]
+
+    viewer.open(view="kernels", trace=path)
+    if trace["kernels"]:
+        shown = [(row["kernel"], row["time"]) for row in viewer.table("kernel")]
+        assert shown == [(k["short_name"], k["total_us"]) for k in trace["kernels"][:50]]
+    else:
+        assert "no device work" in frame.inner_text("main")
+
+    viewer.open(view="modules", trace=path)
+    if trace["modules"]:
+        row, root = viewer.table("module")[0], trace["folded_modules"][0]
+        clock = "device" if trace["kernels"] else "host"
+        assert row["forward"] == root[f"forward_{clock}_us"]
+        assert row.get("backward", 0) == root[f"backward_{clock}_us"]
+        assert frame.locator(".chart .slice").count() >= 2
+    else:
+        assert "not recorded" in frame.inner_text("main")
+
+    viewer.open(view="memory", trace=path)
+    for memory in list(trace["memory"].values())[:1]:
+        assert viewer.tile("Peak allocation") == memory["peak_allocated_bytes"]
+        curve = {series["name"]: series["y"] for series in viewer.plotted()[0]}
+        assert {"forward", "backward"} < curve.keys()
+        assert memory["peak_allocated_bytes"] / max(curve["allocated"]) in (1, 2**10, 2**20, 2**30)
+
+    viewer.open(view="timeline", trace=path)
+    coloured = """() => {
+      const canvas = document.querySelector("canvas");
+      const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+      return new Uint32Array(data.buffer).filter((p) => (p & 255) + 15 < (p >> 16 & 255)).length;
+    }"""
+    assert frame.evaluate(coloured) > 500
+    assert frame.evaluate(coloured) < 400_000
+
+
+def test_a_recorded_case(viewer, summary, case):
+    check_views(viewer, case, summary["traces"][case])
+
+
+@pytest.mark.parametrize("name", GPU_TRACES)
+def test_a_real_gpu_trace(viewer, summary, shared, name):
+    check_views(viewer, name, summary["traces"][name])
+
+
+def test_markup_in_names_stays_text(viewer, summary):
+    for view in ("overview", "operators", "kernels", "modules", "memory"):
+        frame = viewer.open(view=view, trace=MARKED)
+        assert frame.locator("main img, main b, main tspan[style*=bold]").count() == 0
+        assert "<img src=x" in frame.locator("main").text_content(), view
+    viewer.open(view="timeline", trace=MARKED, search=MARKUP)
+    frame.get_by_label("Next match").click()
+    assert MARKUP in viewer.settled().inner_text(".details")
+    assert frame.title() != "1"
+
+
+def test_operators_sort_search_group_and_lead_to_kernels(viewer, summary, shared):
+    trace = summary["traces"][RESNET]
+    frame = viewer.open(view="operators", trace=RESNET)
+    frame.get_by_role("button", name="calls").click()
+    assert viewer.table("calls")[0]["calls"] == max(row["calls"] for row in trace["operators"])
+    frame.get_by_role("searchbox").fill("ATEN::conv2d")
+    viewer.settled().get_by_role("button", name="By input shape").click()
+    viewer.settled()
+    wanted = [row for row in trace["operators_by_shape"] if row["name"] == "aten::conv2d"]
+    shown = {row["input shapes"]: row["total device"] for row in viewer.table("calls")}
+    assert shown == {r["input_shapes"].replace(" ", ""): r["total_device_us"] for r in wanted}
+
+    frame.locator("tr[aria-expanded]").first.click()
+    viewer.settled()
+    total, kernels = viewer.table("operator")[0]["total device"], viewer.table("kernel")
+    assert sum(row["time"] for row in kernels) == pytest.approx(total)
+    frame.locator("tr.below table a").first.click()
+    assert viewer.settled().inner_text("tr.below code") == kernels[0]["kernel"]
+
+
+def test_the_timeline_links_a_launch_to_its_kernel_and_keeps_its_place(viewer):
+    frame = viewer.open(view="timeline", trace=MARKED)
+    frame.get_by_role("searchbox").fill("gemm_backward")
+    assert "2 found" in viewer.settled().inner_text(".found")
+    frame.get_by_role("searchbox").press("Enter")
+    details = viewer.settled().inner_text(".details")
+    assert all(text in details for text in ("gemm_backward", "250 µs", "aten::mm"))
+    frame.get_by_role("button", name="cudaLaunchKernel").click()
+    assert "launches\ngemm_backward" in viewer.settled().inner_text(".details")
+
+    before = viewer.page.url
+    frame.locator("canvas").press("s")
+    viewer.settled()
+    assert "window=" in before and viewer.page.url != before
+    viewer.page.reload()
+    assert "launches\ngemm_backward" in viewer.settled().inner_text(".details")
+
+    viewer.frame.get_by_role("button", name="Show all").click()
+    viewer.settled().locator("canvas").click(position={"x": 600, "y": 54})
+    assert "ProfilerStep#1" in viewer.settled().inner_text(".details")
+    viewer.frame.get_by_label("Python frames").check()
+    viewer.settled().get_by_role("searchbox").fill("train.py")
+    assert "1 found" in viewer.settled().inner_text(".found")
+    viewer.page.go_back()
+    assert not viewer.settled().get_by_label("Python frames").is_checked()
+
+
+def test_ranks(viewer, summary):
+    text = viewer.open(view="ranks").inner_text("main")
+    assert "Rank 1 is the straggler" in text and "Missing ranks: 3." in text
+    job = next(job for job in summary["jobs"] if len(job["ranks"]) > 1)
+    assert [row["waiting"] for row in viewer.table("rank")] == [
+        r["wait_us"] for r in job["per_rank"]
+    ]
+    assert viewer.table("collective")[0]["transfer"] == job["collective_totals"][0]["transfer_us"]
+
+
+def test_the_theme_is_followed(viewer):
+    frame = viewer.open(view="overview", trace=MARKED)
+    for scheme in ("dark", "light"):
+        viewer.page.emulate_media(color_scheme=scheme)
+        if viewer.live:  # as its own menu does
+            viewer.page.evaluate(
+                "(on) => document.body.classList.toggle('dark-mode', on)", scheme == "dark"
+            )
+        frame.wait_for_selector(f"html[data-theme={scheme}]")
+        viewer.settled()
+
+
+def test_compare(viewer, open_viewer, logdir, cli, tmp_path):
+    runs = sorted((logdir / "tiny").iterdir())
+    cases = json.loads(cli("compare", *runs, "--format", "json").stdout)["cases"]
+    if viewer.live:
+        viewer.open(view="compare")
+    else:
+        assert "holds no comparison" in viewer.open(view="compare").inner_text("main")
+        cli("compare", *runs, "--output", tmp_path / "compared.html")
+        viewer = open_viewer((tmp_path / "compared.html").as_uri())
+        viewer.open()
+    shown = [
+        (row["case"], row["verdict"], row["after ÷ before"]) for row in viewer.table("verdict")
+    ]
+    assert shown == [(case["label"], case["verdict"], case["ratio"]) for case in cases]
+    assert [case["ratio"] for case in cases] == pytest.approx([2, 2])
+    assert str(logdir) not in viewer.frame.inner_text("body")
