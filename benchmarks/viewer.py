@@ -4,7 +4,7 @@
     python benchmarks/viewer.py --make FOLDER    # write the awkward inputs
 
 Pages are opened in the plugin's own frame, without TensorBoard's shell around it, on a server that
-has read nothing yet. Each time runs until the view is drawn, charts included.
+has read nothing yet. A look lasts until the figures are up; other times include the charts.
 """
 
 import json
@@ -48,21 +48,22 @@ def measure(browser, path):
     page = browser.new_page(viewport={"width": 1400, "height": 900})
     page.set_default_timeout(600_000)
 
-    def drawn(action):
-        def work():
-            action()
-            page.wait_for_function(
-                "document.querySelector('body[aria-busy=false] main > *')", polling=10
-            )
+    def until(action, selector):
+        action()
+        page.wait_for_function(
+            "(wanted) => document.querySelector(wanted)", arg=selector, polling=10
+        )
 
-        return timed(work)
+    def drawn(action):
+        return timed(lambda: until(action, "body[aria-busy=false] main > *"))
 
     try:
         address = (
             server.stdout.readline().partition("#")[0] + "data/plugin_entry.html?name=tracekit"
         )
-        figures["first look"] = drawn(lambda: page.goto(address))
-        figures["second look"] = drawn(page.reload)
+        for look, load in (("first", lambda: page.goto(address)), ("second", page.reload)):
+            shown = timed(lambda load=load: until(load, "main .card"))
+            figures |= {f"{look} look": shown, f"{look} charts": shown + drawn(lambda: None)}
         for view in VIEWS:
             link = page.get_by_role("link", name=view, exact=True)
             figures[view.lower()] = drawn(lambda link=link: link.dispatch_event("click"))

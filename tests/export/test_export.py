@@ -52,7 +52,8 @@ def test_a_slice_has_its_steps_with_their_late_kernels_and_cut_frames(tmp_path):
     assert (summary["device"]["total_us"], summary["warnings"]) == (405, [])
     assert summary["memory"]["cuda:0"]["peak_allocated_bytes"] == 30 * MIB
 
-    export(source, "--steps", "1, 3-9", "--no-python", "-o", tmp_path / "rest.json")
+    rest = export(source, "--steps", "1, 3-9", "--no-python", "-o", tmp_path / "rest.json")
+    assert rest.stderr.endswith("; steps 1, 3-4.\n")
     assert [s["number"] for s in summary_of(tmp_path / "rest.json")["per_step"]] == ["1", "3", "4"]
     assert "python_function" not in (tmp_path / "rest.json").read_text()
 

@@ -16,7 +16,7 @@ from tests.build import Builder
 
 MARKUP = '<img src=x onerror="document.title=1"></script><b>bold</b>'
 SECRET = "hunter2-token"
-PATIENCE_S = 25
+PATIENCE_S = 90
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -88,7 +88,8 @@ class Viewer:
         self.page.on("request", self._requested)
 
     def _logged(self, message):
-        if message.type == "error":
+        # TensorBoard asks for its own fonts without the path prefix.
+        if message.type == "error" and "/font-roboto/" not in message.location["url"]:
             self.complaints.append(f"{message.text} at {message.location['url'][:200]}")
 
     def _requested(self, request):

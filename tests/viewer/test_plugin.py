@@ -79,6 +79,7 @@ def viewed(tmp_path_factory):
     training().write(outside / "private.json")
     training().write(outside / "another.json")
     (inside / "file-link.json").symlink_to(outside / "private.json")
+    (inside / "loop.json").symlink_to("loop.json")
     (inside / "folder-link").symlink_to(outside)
     (inside / "settings.json").write_text(json.dumps({"token": SECRET}))
     (inside / "broken.json").write_text(training().text()[:900])
@@ -161,6 +162,16 @@ def test_new_and_changed_traces_are_noticed_and_big_ones_refined(viewed, open_vi
     viewer.open(view="operators", trace="many.json")
     training().write(viewed.folder.parent / "next.json").replace(viewed.folder / "many.json")
     frame.get_by_text("aten::addmm").wait_for()
+
+
+def test_view_of_one_file_serves_it_alone(tmp_path):
+    training().write(tmp_path / "other.json")
+    path = training().write(tmp_path / "one.json")
+    with serving(tmp_path / "log", "tracekit", "view", path, "--port", "0") as address:
+        api = address.replace("#tracekit", "data/plugin/tracekit/api")
+        assert fetch_json(f"{api}/trace", trace="one.json")["summary"]["steps"] == 2
+        assert fetch(f"{api}/trace", trace="other.json")[0] == 404
+    assert "Traceback" not in (tmp_path / "log").read_text()
 
 
 def test_view_explains_a_missing_path_and_a_busy_port(cli, tmp_path):

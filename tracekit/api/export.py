@@ -140,12 +140,14 @@ class _Rank:
         self._names: dict[int, dict[str, Any]] = {}
 
     def copy(self, writer: TraceWriter, keep: _Edit, all_metadata: bool) -> None:
+        passing = _WithoutRank(writer, first=not self._position)
         copy_events(
             self._source.path,
-            _WithoutRank(writer, first=not self._position),
+            passing,
             lambda event: keep(event) and self._move(event),
             all_metadata=all_metadata,
         )
+        passing.add([])  # for the metadata that followed the events
         for written, pid in self._processes.items():
             label = self._names.get(pid, {}).get("labels") or self._names.get(pid, {}).get("name")
             name = {"name": f"rank {self._source.rank}: {label or written}"}

@@ -1,6 +1,7 @@
 """The traces under the log directory: found again at each look, and read in the background."""
 
 import logging
+import os
 import posixpath
 import threading
 import time
@@ -16,7 +17,7 @@ import msgspec
 from tracekit.api import TraceSummary, cache, combine, pages
 from tracekit.api.reduce import Reduced
 from tracekit.errors import FileError
-from tracekit.store.case import CASE_FILE
+from tracekit.store.case import CASE_FILE, RUN_FILE
 from tracekit.store.discover import Found, Skipped, Source, discover
 from tracekit.store.files import is_url, list_files
 
@@ -90,7 +91,8 @@ class Library:
         # An empty folder is no error here: runs may be yet to come.
         found.skipped = [s for s in found.skipped if not exits[s.path] and s.path != self._logdir]
         found.skipped += [Skipped(link, _OUTSIDE) for link in links]
-        found.notes = [n for n in found.notes if not self._way_out(Source(n.partition(": ")[0]))]
+        about = {note: f"{note.partition(': ')[0]}/{RUN_FILE}" for note in found.notes}
+        found.notes = [note for note, run in about.items() if not self._way_out(Source(run))]
         self._found[all_runs] = found
         return found
 
@@ -148,11 +150,13 @@ class Library:
             return None
         path = Path(source.path)
         for file in [path, path.with_name(CASE_FILE)] if source.case else [path]:
-            if not file.resolve().is_relative_to(self.root):
-                inside = [p for p in (file, *file.parents) if p.is_relative_to(self.root)]
-                outside = [p for p in inside if not p.resolve().is_relative_to(self.root)]
-                return outside[-1].as_posix()
+            if self._leads_out(file):
+                steps = [step for step in (file, *file.parents) if step.is_relative_to(self.root)]
+                return next(filter(self._leads_out, reversed(steps))).as_posix()
         return None
+
+    def _leads_out(self, path: Path) -> bool:
+        return not Path(os.path.realpath(path)).is_relative_to(self.root)
 
     def _queue(self, found: Found) -> None:
         stamps = {source.path: _stamp(source) for source in found.sources}

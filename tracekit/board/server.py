@@ -1,11 +1,14 @@
 """TensorBoard on loopback, for `tracekit view`."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from tensorboard import default, program
+from tensorboard.plugins import base_plugin
 from werkzeug import Response
 
 from tracekit.board.plugin import NAME, Plugin
@@ -15,6 +18,14 @@ _Application = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 _LOOPBACK = "127.0.0.1"
 
 
+class _Loader(base_plugin.TBLoader):  # type: ignore[misc]
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def load(self, context: base_plugin.TBContext) -> Plugin:
+        return Plugin(base_plugin.TBContext(logdir=self._path))
+
+
 def start(path: str, port: int | None) -> str:
     """Serve in the background, and give the tab's address.
 
@@ -22,8 +33,11 @@ def start(path: str, port: int | None) -> str:
     many times the time and memory.
     """
     logging.getLogger("tensorboard").setLevel(logging.ERROR)
-    board = program.TensorBoard([*default.get_static_plugins(), Plugin], server_class=_server)
-    board.configure(logdir=path, host=_LOOPBACK, port=port, load_fast="false")
+    plugins = [*default.get_static_plugins(), _Loader(path)]
+    board = program.TensorBoard(plugins, server_class=_server)
+    # TensorBoard itself takes neither a file nor most URLs, but does take a folder that is absent.
+    logdir = path if Path(path).is_dir() else f"{os.devnull}/absent"
+    board.configure(logdir=logdir, host=_LOOPBACK, port=port, load_fast="false")
     try:
         return f"{board.launch()}#{NAME}"
     except program.TensorBoardServerException as error:

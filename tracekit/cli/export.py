@@ -3,12 +3,16 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from tracekit.cli import output as out
 from tracekit.errors import UsageError
 from tracekit.report.escape import printable
+
+if TYPE_CHECKING:
+    from tracekit.api.export import Input
 
 _NUMBERS = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 
@@ -93,8 +97,24 @@ def command(
                 progress(done / len(inputs))
             if form == "trace":
                 warnings = export.write_trace(inputs, wanted, output, progress)
-    for line in [*(f"Warning: {w}" for w in warnings), *[f"Wrote {output}."] * bool(output)]:
-        click.echo(printable(line), err=True)
+    for warning in warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    click.echo(printable(f"Wrote {output or 'the stacks'}{_contents(inputs)}."), err=True)
+
+
+def _contents(inputs: list["Input"]) -> str:
+    """What was really found of the ranks and steps asked for."""
+    from tracekit.report.units import ranges
+
+    numbers = {
+        "rank": {one.rank for one in inputs if one.rank is not None},
+        "step": {int(step) for one in inputs for step in one.steps or ()},
+    }
+    return "".join(
+        f"; {noun}{'s' * (len(found) > 1)} {ranges(sorted(found))}"
+        for noun, found in numbers.items()
+        if found
+    )
 
 
 def _check_output(output: Path | None, form: str) -> None:

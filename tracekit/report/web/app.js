@@ -81,7 +81,8 @@ class App {
     this.shown = this.subject();
     this.shownView = this.view;
     // Written down, the defaults no longer move when other traces come.
-    if (this.view in OF_ONE_TRACE && this.brief) this.place.note({ view: this.view, trace: this.brief.path });
+    if (this.view in OF_ONE_TRACE && this.brief)
+      this.place.note({ view: this.view, trace: this.brief.path });
     this.showHeader();
     this.lookAgain?.();
     this.leaving?.abort();
@@ -96,11 +97,13 @@ class App {
   async content(left) {
     const { source, place, index, view, brief } = this;
     const context = { source, place, index, left };
+    if (view === "ranks" && this.loading) return null;
     if (view === "compare" || (index.traces.length && !(view in OF_ONE_TRACE))) {
       return VIEWS[view](context);
     }
     if (!brief && this.loading) return null;
-    if (!index.traces.length) return empty("No traces here yet. Record some with `tracekit record`.");
+    if (!index.traces.length)
+      return empty("No traces here yet. Record some with `tracekit record`.");
     if (!brief) return empty(`There is no trace ${place.state.trace} here. Choose another above.`);
     if (this.page?.subject !== this.shown) {
       const subject = this.shown;

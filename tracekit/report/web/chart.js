@@ -5,12 +5,14 @@ import { clipped, time, timeUnit, words } from "./format.js";
 
 const CONFIG = { displayModeBar: false, responsive: true, showTips: false };
 const drawn = new Set();
-let library;
+let load, library;
 
-export function useCharts(load) {
-  library = load();
-  library.catch(() => {});
+export function useCharts(loader) {
+  load = loader;
 }
+
+/** The library takes a while to start, so it waits until a chart or an idle moment needs it. */
+export const loadCharts = () => (library ??= load());
 
 /** Frees the charts that have left the page. */
 export function releaseCharts() {
@@ -24,19 +26,36 @@ export const plain = (text) => String(text).replace(/[&<>]/g, (c) => `&#${c.char
 
 export function axis(more = {}) {
   const line = themed("line");
-  return { gridcolor: line, linecolor: line, zeroline: false, automargin: true, fixedrange: true, ...more };
+  return {
+    gridcolor: line,
+    linecolor: line,
+    zeroline: false,
+    automargin: true,
+    fixedrange: true,
+    ...more,
+  };
 }
 
 /** An axis in the unit that suits the largest value, and what values must be divided by. */
 export function unitAxis(unitOf, values, more = {}) {
-  const [unit, scale] = unitOf(values.reduce((most, value) => Math.max(most, Math.abs(value ?? 0)), 0));
-  return [axis({ ticksuffix: ` ${unit}`, rangemode: "tozero", exponentformat: "none", ...more }), scale];
+  const [unit, scale] = unitOf(
+    values.reduce((most, value) => Math.max(most, Math.abs(value ?? 0)), 0),
+  );
+  return [
+    axis({ ticksuffix: ` ${unit}`, rangemode: "tozero", exponentformat: "none", ...more }),
+    scale,
+  ];
 }
 
 /** An axis with a row for each label, the first on top. Points give the row's number. */
 export function rowAxis(labels) {
   const ticktext = labels.map((label) => `${plain(clipped(label, 44))}  `);
-  return axis({ tickvals: labels.map((_, i) => i), ticktext, range: [labels.length - 0.4, -0.6], showgrid: false });
+  return axis({
+    tickvals: labels.map((_, i) => i),
+    ticktext,
+    range: [labels.length - 0.4, -0.6],
+    showgrid: false,
+  });
 }
 
 export function chart(height, traces, layout, events = {}) {
@@ -51,11 +70,15 @@ export function chart(height, traces, layout, events = {}) {
     showlegend: false,
     dragmode: false,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
-    hoverlabel: { bgcolor: themed("card"), bordercolor: themed("muted"), font: { ...font, color: themed("text") } },
+    hoverlabel: {
+      bgcolor: themed("card"),
+      bordercolor: themed("muted"),
+      font: { ...font, color: themed("text") },
+    },
   };
   const draw = async () => {
-    await library;
     await new Promise((resume) => setTimeout(resume));
+    await loadCharts();
     if (!element.isConnected) return;
     await Plotly.newPlot(element, traces, { ...base, ...layout }, CONFIG);
     drawn.add(element);
@@ -82,23 +105,39 @@ export function bars(values, texts, tint, more = {}) {
 }
 
 /** A bar for each [name, value] pair. */
-export function ranking(pairs, { format = time, unitOf = timeUnit, tint = () => colour("main") } = {}) {
+export function ranking(
+  pairs,
+  { format = time, unitOf = timeUnit, tint = () => colour("main") } = {},
+) {
   const values = pairs.map(([, value]) => value);
   const [xaxis, scale] = unitAxis(unitOf, values);
-  const trace = bars(values.map((value) => value / scale), values.map(format), pairs.map(([name]) => tint(name)));
+  const trace = bars(
+    values.map((value) => value / scale),
+    values.map(format),
+    pairs.map(([name]) => tint(name)),
+  );
   const yaxis = rowAxis(pairs.map(([name]) => name));
-  return chart(pairs.length * 26 + 40, [trace], { xaxis, yaxis, margin: { l: 8, r: 64, t: 4, b: 28 } });
+  return chart(pairs.length * 26 + 40, [trace], {
+    xaxis,
+    yaxis,
+    margin: { l: 8, r: 64, t: 4, b: 28 },
+  });
 }
 
 /** Times stacked over labels. `series` maps names to values; those that are all zero are left out. */
 export function stacked(labels, series, { noun, onclick, height = 260 }) {
   const used = Object.entries(series).filter(([, values]) => values.some(Boolean));
-  const [yaxis, scale] = unitAxis(timeUnit, used.flatMap(([, values]) => values));
+  const [yaxis, scale] = unitAxis(
+    timeUnit,
+    used.flatMap(([, values]) => values),
+  );
   const traces = used.map(([name, values]) => ({
     type: "bar",
     name: plain(words(name)),
     y: values.map((value) => value / scale),
-    hovertext: values.map((value, i) => plain(`${noun} ${labels[i]}, ${words(name)}: ${time(value ?? 0)}`)),
+    hovertext: values.map((value, i) =>
+      plain(`${noun} ${labels[i]}, ${words(name)}: ${time(value ?? 0)}`),
+    ),
     hoverinfo: "text",
     marker: { color: colour(name), line: { width: 0 } },
   }));
@@ -112,6 +151,17 @@ export function stacked(labels, series, { noun, onclick, height = 260 }) {
     title: { text: noun, standoff: 4, font: { size: 12 } },
     showgrid: false,
   });
-  const layout = { xaxis, yaxis, barmode: "stack", bargap: labels.length > 100 ? 0 : 0.3, showlegend: used.length > 1 };
-  return chart(height, traces, layout, onclick && { click: ({ points }) => onclick(points[0].pointIndex) });
+  const layout = {
+    xaxis,
+    yaxis,
+    barmode: "stack",
+    bargap: labels.length > 100 ? 0 : 0.3,
+    showlegend: used.length > 1,
+  };
+  return chart(
+    height,
+    traces,
+    layout,
+    onclick && { click: ({ points }) => onclick(points[0].pointIndex) },
+  );
 }

@@ -1,19 +1,50 @@
 // One colour for each meaning, in every view. All of them stand on light and dark alike.
 
-const BLUE = "#5b9be6", ORANGE = "#f29a4a", GREEN = "#54b88a", VIOLET = "#a98be0";
-const PINK = "#e87aa4", TEAL = "#4fbccb", YELLOW = "#d9bb4a", GREY = "#a3adba", RED = "#e5625e";
+const BLUE = "#5b9be6",
+  ORANGE = "#f29a4a",
+  GREEN = "#54b88a",
+  VIOLET = "#a98be0";
+const PINK = "#e87aa4",
+  TEAL = "#4fbccb",
+  YELLOW = "#d9bb4a",
+  GREY = "#a3adba",
+  RED = "#e5625e";
 const SPARE = [TEAL, YELLOW, PINK, "#9bbf5a", "#c49a7c", "#8794e8"];
 
 /** For text on any of the colours. */
 export const INK = "#10151c";
 
-const FIXED = new Map(Object.entries({
-  forward: BLUE, backward: ORANGE, optimizer: GREEN, data: VIOLET, other: GREY, recompute: YELLOW,
-  collective: PINK, copy: TEAL, annotation: "#bcc5d1", module: "#9fb7d4", python: "#c2bba8",
-  compute: BLUE, "exposed communication": PINK, "exposed copies": TEAL, idle: GREY, waiting: RED,
-  parameters: VIOLET, gradients: ORANGE, activations: BLUE, temporaries: YELLOW, retained: PINK,
-  buffers: TEAL, before: GREY, slower: RED, faster: GREEN, main: BLUE, "between operators": "#cfd5de",
-}));
+const FIXED = new Map(
+  Object.entries({
+    forward: BLUE,
+    backward: ORANGE,
+    optimizer: GREEN,
+    data: VIOLET,
+    other: GREY,
+    recompute: YELLOW,
+    collective: PINK,
+    copy: TEAL,
+    annotation: "#bcc5d1",
+    module: "#9fb7d4",
+    python: "#c2bba8",
+    compute: BLUE,
+    "exposed communication": PINK,
+    "exposed copies": TEAL,
+    idle: GREY,
+    waiting: RED,
+    parameters: VIOLET,
+    gradients: ORANGE,
+    activations: BLUE,
+    temporaries: YELLOW,
+    retained: PINK,
+    buffers: TEAL,
+    before: GREY,
+    slower: RED,
+    faster: GREEN,
+    main: BLUE,
+    "between operators": "#cfd5de",
+  }),
+);
 const given = new Map();
 
 export function colour(name) {
@@ -22,4 +53,5 @@ export function colour(name) {
 }
 
 /** A colour of the current theme, from the style sheet. */
-export const themed = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
+export const themed = (name) =>
+  getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();

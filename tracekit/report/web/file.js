@@ -2,7 +2,9 @@
 import { start } from "./app.js";
 import { loadScript } from "./dom.js";
 
-const blocks = new Map([...document.querySelectorAll("[data-block]")].map((b) => [b.dataset.block, b]));
+const blocks = new Map(
+  [...document.querySelectorAll("[data-block]")].map((b) => [b.dataset.block, b]),
+);
 
 function unpacked(name) {
   if (!blocks.has(name)) {

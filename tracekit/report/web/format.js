@@ -9,9 +9,27 @@ function scaled(value, units, early) {
   return units.find(([, scale]) => Math.abs(value) >= scale * early) ?? units.at(-1);
 }
 
-export const timeUnit = (us) => scaled(us, [["s", 1e6], ["ms", 1e3], ["µs", 1]], 0.9995);
+export const timeUnit = (us) =>
+  scaled(
+    us,
+    [
+      ["s", 1e6],
+      ["ms", 1e3],
+      ["µs", 1],
+    ],
+    0.9995,
+  );
 export const sizeUnit = (bytes) =>
-  scaled(bytes, [["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B", 1]], 1);
+  scaled(
+    bytes,
+    [
+      ["GiB", 2 ** 30],
+      ["MiB", 2 ** 20],
+      ["KiB", 2 ** 10],
+      ["B", 1],
+    ],
+    1,
+  );
 
 export function time(us) {
   const [unit, scale] = timeUnit(us);
@@ -24,7 +42,14 @@ export function size(bytes) {
 }
 
 export function metric(value, unit = "") {
-  const prefixes = [["P", 1e15], ["T", 1e12], ["G", 1e9], ["M", 1e6], ["k", 1e3], ["", 1]];
+  const prefixes = [
+    ["P", 1e15],
+    ["T", 1e12],
+    ["G", 1e9],
+    ["M", 1e6],
+    ["k", 1e3],
+    ["", 1],
+  ];
   const [prefix, scale] = scaled(value, prefixes, 0.9995);
   return `${scale > 1 ? digits(value / scale) : value.toFixed(0)} ${prefix}${unit}`.trim();
 }
@@ -47,7 +72,10 @@ export const words = (name) => name.replaceAll("_", " ");
 export const shapes = (text) => text.replaceAll(" ", "");
 export const clipped = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 export const value = (any) => (typeof any === "string" ? any : JSON.stringify(any));
-export const values = (params) => Object.entries(params).map(([k, v]) => `${k}=${value(v)}`).join(", ");
+export const values = (params) =>
+  Object.entries(params)
+    .map(([k, v]) => `${k}=${value(v)}`)
+    .join(", ");
 
 export const RATIO_BASES = { wall: "unprofiled clock", device: "kernel time", host: "host time" };
 

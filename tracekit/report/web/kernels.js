@@ -11,25 +11,42 @@ const COLUMNS = [
   texts("class", "class"),
   numbers("calls", "calls", f.count),
   numbers("time", "total_us", f.time, { bar: true }),
-  texts("Tensor Cores", (row) => (row.tensor_cores == null ? null : row.tensor_cores ? "yes" : "no")),
+  texts("Tensor Cores", (row) =>
+    row.tensor_cores == null ? null : row.tensor_cores ? "yes" : "no",
+  ),
   numbers("occupancy", "occupancy", f.percent),
   numbers("size", "bytes", f.size),
   numbers("bandwidth", "bytes_per_s", f.rate),
 ];
 
 export function kernels(context) {
-  const { trace: { device }, place } = context;
+  const {
+    trace: { device },
+    place,
+  } = context;
   if (device.total_us == null) return empty("This trace has no device work.");
   const { launch_delay_us: delay, queue_depth: depth } = device;
   const expand = (kernel) => {
-    const cell = ([name]) => !name.startsWith("(") && h("a", place.link(place.of("operators", { search: name, open: name })), name);
+    const cell = ([name]) =>
+      !name.startsWith("(") &&
+      h("a", place.link(place.of("operators", { search: name, open: name })), name);
     return [
       h("code", kernel.name),
-      table(Object.entries(kernel.operators), [
-        texts("launched by", ([name]) => name, { wide: true, cell }),
-        numbers("time", ([, time]) => time, f.time, { bar: true }),
-      ], { page: 10 }),
-      note(h("a", place.link(place.of("timeline", { search: kernel.name })), "Find it in the timeline")),
+      table(
+        Object.entries(kernel.operators),
+        [
+          texts("launched by", ([name]) => name, { wide: true, cell }),
+          numbers("time", ([, time]) => time, f.time, { bar: true }),
+        ],
+        { page: 10 },
+      ),
+      note(
+        h(
+          "a",
+          place.link(place.of("timeline", { search: kernel.name })),
+          "Find it in the timeline",
+        ),
+      ),
     ];
   };
   return [

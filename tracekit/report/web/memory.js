@@ -19,9 +19,22 @@ export function memory(context) {
   const where = [step && `step ${step}`, phase, operator, module].filter(Boolean).join(", ");
   const drawn = get("memory").then((curves) => curve(context, device, curves));
   return [
-    devices.length > 1 && toolbar(choice("Device", devices.map((d) => [d, d]), device, (d) => place.change({ device: d }))),
+    devices.length > 1 &&
+      toolbar(
+        choice(
+          "Device",
+          devices.map((d) => [d, d]),
+          device,
+          (d) => place.change({ device: d }),
+        ),
+      ),
     tiles(
-      ["Peak allocation", used.peak_allocated_bytes, f.size, !used.complete && "without tensors made before profiling"],
+      [
+        "Peak allocation",
+        used.peak_allocated_bytes,
+        f.size,
+        !used.complete && "without tensors made before profiling",
+      ],
       ["At the start", used.baseline_bytes, f.size],
       ["Growth to the peak", used.growth_bytes, f.size],
       ["Most reserved", used.peak_reserved_bytes, f.size],
@@ -35,17 +48,26 @@ export function memory(context) {
 
 function curve({ source, trace, get }, device, whole) {
   const used = trace.memory[device];
-  const [xaxis, us] = unitAxis(f.timeUnit, whole.by_device[device].time_us, { fixedrange: false, showgrid: false });
+  const [xaxis, us] = unitAxis(f.timeUnit, whole.by_device[device].time_us, {
+    fixedrange: false,
+    showgrid: false,
+  });
   const [yaxis, bytes] = unitAxis(f.sizeUnit, [used.peak_allocated_bytes]);
-  const traces = (curves) => [...shading(curves.bands, us), ...levels(curves.by_device[device], us, bytes), peak(used, us, bytes)];
+  const traces = (curves) => [
+    ...shading(curves.bands, us),
+    ...levels(curves.by_device[device], us, bytes),
+    peak(used, us, bytes),
+  ];
   let asked;
   const relayout = async (change) => {
     const [from, to] = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
     if (!source.live || (from == null && !change["xaxis.autorange"])) return;
     const ns = (value) => Math.max(Math.round(value * us * 1000), 0);
-    const turn = (asked = from == null ? Promise.resolve(whole) : get("memory", { start: ns(from), end: ns(to) }));
+    const turn = (asked =
+      from == null ? Promise.resolve(whole) : get("memory", { start: ns(from), end: ns(to) }));
     const curves = await busy(turn.catch(() => whole));
-    if (turn === asked && element.isConnected) Plotly.react(element, traces(curves), element.layout);
+    if (turn === asked && element.isConnected)
+      Plotly.react(element, traces(curves), element.layout);
   };
   const layout = {
     xaxis,
@@ -56,7 +78,9 @@ function curve({ source, trace, get }, device, whole) {
   };
   const element = chart(340, traces(whole), layout, { relayout });
   const { events, time_us: points } = whole.by_device[device];
-  const thinned = events > points.length && ` Its ${f.count(events)} events are thinned, keeping the highs and lows.`;
+  const thinned =
+    events > points.length &&
+    ` Its ${f.count(events)} events are thinned, keeping the highs and lows.`;
   return [element, note("Drag to zoom, and double-click to see all.", thinned)];
 }
 
@@ -65,7 +89,9 @@ function shading(bands, us) {
     const own = bands.filter((band) => band.phase === phase);
     return {
       name: plain(phase),
-      x: own.flatMap((band) => [band.start_us, band.start_us, band.end_us, band.end_us].map((time) => time / us)),
+      x: own.flatMap((band) =>
+        [band.start_us, band.start_us, band.end_us, band.end_us].map((time) => time / us),
+      ),
       y: own.flatMap(() => [0, 1, 1, 0]),
       yaxis: "y2",
       mode: "none",
@@ -76,7 +102,11 @@ function shading(bands, us) {
   });
 }
 
-function levels({ time_us: times, allocated_bytes: allocated, reserved_bytes: reserved }, us, bytes) {
+function levels(
+  { time_us: times, allocated_bytes: allocated, reserved_bytes: reserved },
+  us,
+  bytes,
+) {
   const line = (name, values, style) => ({
     name,
     x: times.map((time) => time / us),
@@ -87,7 +117,9 @@ function levels({ time_us: times, allocated_bytes: allocated, reserved_bytes: re
     hoverinfo: "text",
   });
   const total = line("allocated", allocated, { color: themed("text") });
-  return reserved ? [line("reserved", reserved, { color: themed("muted"), dash: "dot" }), total] : [total];
+  return reserved
+    ? [line("reserved", reserved, { color: themed("muted"), dash: "dot" }), total]
+    : [total];
 }
 
 function peak({ peak: where, peak_allocated_bytes: height }, us, bytes) {
@@ -106,29 +138,54 @@ function peak({ peak: where, peak_allocated_bytes: height }, us, bytes) {
 }
 
 function composition({ at_peak: parts }) {
-  if (!parts) return card("At the peak", null, note("This trace has no addresses, so its blocks cannot be followed."));
-  const held = Object.entries(parts).filter(([, size]) => size).sort((a, b) => b[1] - a[1]);
+  if (!parts)
+    return card(
+      "At the peak",
+      null,
+      note("This trace has no addresses, so its blocks cannot be followed."),
+    );
+  const held = Object.entries(parts)
+    .filter(([, size]) => size)
+    .sort((a, b) => b[1] - a[1]);
   const tints = new Map(held.map(([name]) => [role(name), colour(name)]));
   const options = { format: f.size, unitOf: f.sizeUnit, tint: (name) => tints.get(name) };
-  return card("At the peak", "by role", ranking(held.map(([name, size]) => [role(name), size]), options));
+  return card(
+    "At the peak",
+    "by role",
+    ranking(
+      held.map(([name, size]) => [role(name), size]),
+      options,
+    ),
+  );
 }
 
 function blocks({ largest_blocks: rows }) {
-  return rows.length > 0 && card("Largest blocks", "alive at the peak", table(rows, [
-    texts("block", (row) => row.name ?? row.operator ?? "–", { wide: true }),
-    WHERE[1],
-    texts("role", "role", { cell: (row) => [swatch(colour(row.role)), row.role] }),
-    numbers("size", "bytes", f.size),
-  ]));
+  return (
+    rows.length > 0 &&
+    card(
+      "Largest blocks",
+      "alive at the peak",
+      table(rows, [
+        texts("block", (row) => row.name ?? row.operator ?? "–", { wide: true }),
+        WHERE[1],
+        texts("role", "role", { cell: (row) => [swatch(colour(row.role)), row.role] }),
+        numbers("size", "bytes", f.size),
+      ]),
+    )
+  );
 }
 
 function failures({ out_of_memory: rows }) {
-  return card("Out of memory", null, table(rows, [
-    texts("operator", "operator"),
-    ...WHERE,
-    numbers("at", "time_us", f.time),
-    numbers("asked for", "requested_bytes", f.size),
-    numbers("allocated", "allocated_bytes", f.size),
-    numbers("reserved", "reserved_bytes", f.size),
-  ]));
+  return card(
+    "Out of memory",
+    null,
+    table(rows, [
+      texts("operator", "operator"),
+      ...WHERE,
+      numbers("at", "time_us", f.time),
+      numbers("asked for", "requested_bytes", f.size),
+      numbers("allocated", "allocated_bytes", f.size),
+      numbers("reserved", "reserved_bytes", f.size),
+    ]),
+  );
 }

@@ -16,22 +16,35 @@ const DEVICE_PARTS = {
 export function overview(context) {
   const { trace } = context;
   return [
-    notices("warning", `${trace.warnings.length} warnings`, trace.warnings, trace.warnings.length < 4),
+    notices(
+      "warning",
+      `${trace.warnings.length} warnings`,
+      trace.warnings,
+      trace.warnings.length < 4,
+    ),
     findings(trace),
     headline(trace),
     trace.device.total_us == null
       ? columns(steps(context), phases(trace))
       : [steps(context), columns(phases(trace), idle(trace))],
-    trace.environment && note(`Measured on ${f.machine(trace.environment)}. `, f.values(trace.params)),
+    trace.environment &&
+      note(`Measured on ${f.machine(trace.environment)}. `, f.values(trace.params)),
   ];
 }
 
 function findings({ findings: found }) {
   const item = (one) => {
-    const saving = one.saving_us != null ? f.time(one.saving_us) : one.saving_bytes != null && f.size(one.saving_bytes);
+    const saving =
+      one.saving_us != null
+        ? f.time(one.saving_us)
+        : one.saving_bytes != null && f.size(one.saving_bytes);
     return h(
       "div.finding",
-      h("div", h("strong", h("data", { value: one.share }, f.percent(one.share))), saving && h("small", `up to ${saving}`)),
+      h(
+        "div",
+        h("strong", h("data", { value: one.share }, f.percent(one.share))),
+        saving && h("small", `up to ${saving}`),
+      ),
       h("div", h("p", badge(one.id, "accent"), " ", one.message), h("p.remedy", one.remedy)),
     );
   };
@@ -44,16 +57,36 @@ function headline({ timing, device, model, memory, backward_forward: ratio, ...t
   const rank = trace.rank == null ? "" : `, rank ${trace.rank}`;
   const peak = ([name, used]) =>
     used.complete || used.growth_bytes == null
-      ? [`Peak on ${name}`, used.peak_allocated_bytes, f.size, used.peak_reserved_bytes && `${f.size(used.peak_reserved_bytes)} reserved`]
+      ? [
+          `Peak on ${name}`,
+          used.peak_allocated_bytes,
+          f.size,
+          used.peak_reserved_bytes && `${f.size(used.peak_reserved_bytes)} reserved`,
+        ]
       : [`Peak on ${name}`, used.growth_bytes, f.size, "above the start"];
   return tiles(
-    timing && ["Unprofiled step", timing.step_us.mean, () => f.spread(timing.step_us), `median ${f.time(timing.step_us.median)}`],
+    timing && [
+      "Unprofiled step",
+      timing.step_us.mean,
+      () => f.spread(timing.step_us),
+      `median ${f.time(timing.step_us.median)}`,
+    ],
     ["Recorded", trace.recorded_us, f.time, steps + rank],
     ["Device busy", device.busy_us, f.time, device.names.join(", ")],
     ["Backward / forward", ratio[ratio.basis], f.ratio, `by ${f.RATIO_BASES[ratio.basis]}`],
     ...Object.entries(memory).map(peak),
-    model && ["Parameters", model.parameters || null, f.metric, `${f.metric(model.trainable_parameters)} trainable`],
-    model && ["Forward FLOPs", model.forward_flops || null, f.metric, model.forward_macs ? `${f.metric(model.forward_macs)} MACs` : null],
+    model && [
+      "Parameters",
+      model.parameters || null,
+      f.metric,
+      `${f.metric(model.trainable_parameters)} trainable`,
+    ],
+    model && [
+      "Forward FLOPs",
+      model.forward_flops || null,
+      f.metric,
+      model.forward_macs ? `${f.metric(model.forward_macs)} MACs` : null,
+    ],
     timing && ["Profiler overhead", timing.profiler_overhead, f.signed(f.percent)],
     timing && ["Compiling", timing.compile_us, f.time],
   );
@@ -64,28 +97,53 @@ function steps({ trace, rows, get }) {
   const onDevice = trace.device.total_us != null;
   const parts = (of) => Object.entries(DEVICE_PARTS).map(([name, field]) => [name, of(field)]);
   if (!whole.length) {
-    return onDevice && card("Device time", "no steps are marked", ranking(parts((field) => trace.device[field]), { tint: colour }));
+    return (
+      onDevice &&
+      card(
+        "Device time",
+        "no steps are marked",
+        ranking(
+          parts((field) => trace.device[field]),
+          { tint: colour },
+        ),
+      )
+    );
   }
   const labels = whole.map((step) => step.number);
   const options = { noun: "step", height: 240 };
   const byPhase = get("steps")
-    .then((times) => Object.fromEntries(Object.entries(times).map(([name, each]) => [name, each.slice(0, whole.length)])))
+    .then((times) =>
+      Object.fromEntries(
+        Object.entries(times).map(([name, each]) => [name, each.slice(0, whole.length)]),
+      ),
+    )
     .catch(() => ({ "whole step": whole.map((step) => step.host_us) }))
     .then((series) => stacked(labels, series, options));
   const device = Object.fromEntries(parts((field) => whole.map((step) => step[field])));
-  const figures = table(whole, [
-    texts("step", "number"),
-    numbers("host", "host_us", f.time),
-    numbers("device span", "span_us", f.time),
-    ...Object.entries(DEVICE_PARTS).map(([name, field]) => numbers(name, field, f.time)),
-    numbers("overlap", "communication_overlap", f.percent, { help: "The share of communication that compute hides" }),
-  ], { page: 6 });
+  const figures = table(
+    whole,
+    [
+      texts("step", "number"),
+      numbers("host", "host_us", f.time),
+      numbers("device span", "span_us", f.time),
+      ...Object.entries(DEVICE_PARTS).map(([name, field]) => numbers(name, field, f.time)),
+      numbers("overlap", "communication_overlap", f.percent, {
+        help: "The share of communication that compute hides",
+      }),
+    ],
+    { page: 6 },
+  );
   return card(
     "Each step",
-    rows.per_step > trace.per_step.length && `the first ${f.count(whole.length)} of ${f.count(rows.per_step)}`,
+    rows.per_step > trace.per_step.length &&
+      `the first ${f.count(whole.length)} of ${f.count(rows.per_step)}`,
     columns(
       onDevice && h("div", h("h3", "On the device"), stacked(labels, device, options)),
-      h("div", h("h3", "On the host, all threads"), fillLater(h("div", { style: "min-height:240px" }), byPhase)),
+      h(
+        "div",
+        h("h3", "On the host, all threads"),
+        fillLater(h("div", { style: "min-height:240px" }), byPhase),
+      ),
     ),
     figures,
   );
@@ -93,20 +151,28 @@ function steps({ trace, rows, get }) {
 
 function phases({ phases: all, timing, memory }) {
   const rows = Object.entries(all).map(([name, phase]) => ({ name, ...phase }));
-  const used = rows.filter((row) => row.host_us || row.device_us || row.copy_us || row.collective_us);
+  const used = rows.filter(
+    (row) => row.host_us || row.device_us || row.copy_us || row.collective_us,
+  );
   const wall = (row) => timing?.phase_us[row.name];
   const tint = (row) => colour(row.name);
   const [main] = Object.values(memory);
   const onDevice = used.some((row) => row.device_us);
-  return card("Phases", "totals over the recording", table(used, [
-    texts("phase", "name", { cell: (row) => [swatch(tint(row)), row.name] }),
-    numbers("unprofiled, a step", (row) => wall(row)?.mean, f.time, { cell: (row) => f.spread(wall(row)) }),
-    numbers("host", "host_us", f.time, { bar: !onDevice, tint }),
-    numbers("kernels", "device_us", f.time, { bar: true, tint }),
-    numbers("collectives", (row) => row.collective_us || null, f.time),
-    numbers("copies", (row) => row.copy_us || null, f.time),
-    numbers("peak", (row) => main?.phase_peak_bytes[row.name], f.size),
-  ]));
+  return card(
+    "Phases",
+    "totals over the recording",
+    table(used, [
+      texts("phase", "name", { cell: (row) => [swatch(tint(row)), row.name] }),
+      numbers("unprofiled, a step", (row) => wall(row)?.mean, f.time, {
+        cell: (row) => f.spread(wall(row)),
+      }),
+      numbers("host", "host_us", f.time, { bar: !onDevice, tint }),
+      numbers("kernels", "device_us", f.time, { bar: true, tint }),
+      numbers("collectives", (row) => row.collective_us || null, f.time),
+      numbers("copies", (row) => row.copy_us || null, f.time),
+      numbers("peak", (row) => main?.phase_peak_bytes[row.name], f.size),
+    ]),
+  );
 }
 
 function idle({ device }) {
@@ -116,10 +182,16 @@ function idle({ device }) {
     texts("phase", "phase"),
     numbers("idle", "idle_us", f.time),
   ];
-  return causes.length > 0 && card(
-    "Why the device waits",
-    `idle for ${f.time(device.idle_us)}`,
-    ranking(causes.map(([name, time]) => [f.words(name), time]), { tint: () => colour("idle") }),
-    device.host_while_idle.length > 0 && table(device.host_while_idle, waits, { page: 5 }),
+  return (
+    causes.length > 0 &&
+    card(
+      "Why the device waits",
+      `idle for ${f.time(device.idle_us)}`,
+      ranking(
+        causes.map(([name, time]) => [f.words(name), time]),
+        { tint: () => colour("idle") },
+      ),
+      device.host_while_idle.length > 0 && table(device.host_while_idle, waits, { page: 5 }),
+    )
   );
 }

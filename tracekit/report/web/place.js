@@ -49,7 +49,9 @@ export class Place {
   }
 
   #isOurs() {
-    return !this.tab || [this.tab, undefined].includes(this.#parts().find((part) => !part.includes("=")));
+    return (
+      !this.tab || [this.tab, undefined].includes(this.#parts().find((part) => !part.includes("=")))
+    );
   }
 
   #read() {
@@ -59,7 +61,9 @@ export class Place {
   }
 
   #address(state) {
-    const theirs = this.#parts().filter((part) => part.includes("=") && !part.startsWith(this.prefix));
+    const theirs = this.#parts().filter(
+      (part) => part.includes("=") && !part.startsWith(this.prefix),
+    );
     const ours = Object.entries(state)
       .filter(([, value]) => value)
       .map(([key, value]) => `${this.prefix}${key}=${encodeURIComponent(value)}`);
@@ -69,6 +73,7 @@ export class Place {
 
   #write(state, method) {
     this.state = Object.fromEntries(Object.entries(state).filter(([, value]) => value));
-    if (this.#isOurs()) this.owner.history[method](this.owner.history.state, "", this.#address(state));
+    if (this.#isOurs())
+      this.owner.history[method](this.owner.history.state, "", this.#address(state));
   }
 }

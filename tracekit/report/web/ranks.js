@@ -24,17 +24,28 @@ export function ranks({ index: { jobs }, place }) {
   const chart = (series) =>
     stacked(job.ranks, series, { noun: "rank", onclick: (i) => place.go(open(job.per_rank[i])) });
   const phases = Object.keys(job.per_rank[0].phase_us);
-  const byPhase = Object.fromEntries(phases.map((name) => [name, job.per_rank.map((rank) => rank.phase_us[name])]));
+  const byPhase = Object.fromEntries(
+    phases.map((name) => [name, job.per_rank.map((rank) => rank.phase_us[name])]),
+  );
   return [
-    jobs.length > 1 && toolbar(menu("Job", [["", options]], id(job), (value) => place.change({ job: value }))),
-    job.missing_ranks.length > 0 && h("p.notice.warning", `Missing ranks: ${ranges(job.missing_ranks)}.`),
+    jobs.length > 1 &&
+      toolbar(menu("Job", [["", options]], id(job), (value) => place.change({ job: value }))),
+    job.missing_ranks.length > 0 &&
+      h("p.notice.warning", `Missing ranks: ${ranges(job.missing_ranks)}.`),
     verdict(job, each),
     columns(
       card("Time by phase", `${job.clock} time ${each}`, chart(byPhase)),
       job.collectives.length > 0 &&
-        card("Waiting in collectives", `${each}; a straggler waits least`, chart({ waiting: job.per_rank.map((rank) => rank.wait_us) })),
+        card(
+          "Waiting in collectives",
+          `${each}; a straggler waits least`,
+          chart({ waiting: job.per_rank.map((rank) => rank.wait_us) }),
+        ),
     ),
-    columns(across(job, each), perRank(job, phases, (rank) => place.link(open(rank)))),
+    columns(
+      across(job, each),
+      perRank(job, phases, (rank) => place.link(open(rank))),
+    ),
     collectives(job),
   ];
 }
@@ -55,7 +66,12 @@ function ranges(numbers) {
 
 function verdict(job, each) {
   const late = job.lateness;
-  if (!job.collectives.length) return card("Straggler unknown", title(job), note("No collective could be matched across ranks."));
+  if (!job.collectives.length)
+    return card(
+      "Straggler unknown",
+      title(job),
+      note("No collective could be matched across ranks."),
+    );
   if (!late) return card("No straggler", title(job), note("No rank keeps the others waiting."));
   const operators = Object.entries(late.operator_excess_us);
   return card(
@@ -64,44 +80,71 @@ function verdict(job, each) {
     h(
       "p",
       `The others wait ${f.time(late.late_us)} ${each} for it (${f.percent(late.share_of_step)}).`,
-      late.phase && ` It loses ${f.time(late.phase_excess_us)} of ${late.clock} time in ${late.phase}.`,
+      late.phase &&
+        ` It loses ${f.time(late.phase_excess_us)} of ${late.clock} time in ${late.phase}.`,
     ),
-    operators.length > 0 && ranking(operators, { format: f.signed(f.time), tint: () => colour("slower") }),
+    operators.length > 0 &&
+      ranking(operators, { format: f.signed(f.time), tint: () => colour("slower") }),
   );
 }
 
 function across(job, each) {
   const rows = Object.entries(job.across_ranks_us).map(([name, range]) => ({ name, ...range }));
-  return card("Across ranks", each, table(rows, [
-    texts("time", "name"),
-    numbers("least", "min", f.time),
-    numbers("median", "median", f.time),
-    numbers("most", "max", f.time),
-    numbers("on rank", "max_rank", String),
-  ]));
+  return card(
+    "Across ranks",
+    each,
+    table(rows, [
+      texts("time", "name"),
+      numbers("least", "min", f.time),
+      numbers("median", "median", f.time),
+      numbers("most", "max", f.time),
+      numbers("on rank", "max_rank", String),
+    ]),
+  );
 }
 
 function perRank(job, phases, link) {
-  const cell = (row) => [h("a", link(row), `rank ${row.rank}`), row.rank === job.straggler && [" ", badge("straggler", "slower")]];
-  return card("Each rank", null, table(job.per_rank, [
-    texts("rank", (row) => String(row.rank), { cell }),
-    numbers("step", "step_us", f.time),
-    numbers("waiting", "wait_us", f.time),
-    ...phases.map((name) => numbers(name, (row) => row.phase_us[name], f.time)),
-  ], { page: 8, sort: job.ranks.length > 8 ? "waiting" : undefined }));
+  const cell = (row) => [
+    h("a", link(row), `rank ${row.rank}`),
+    row.rank === job.straggler && [" ", badge("straggler", "slower")],
+  ];
+  return card(
+    "Each rank",
+    null,
+    table(
+      job.per_rank,
+      [
+        texts("rank", (row) => String(row.rank), { cell }),
+        numbers("step", "step_us", f.time),
+        numbers("waiting", "wait_us", f.time),
+        ...phases.map((name) => numbers(name, (row) => row.phase_us[name], f.time)),
+      ],
+      { page: 8, sort: job.ranks.length > 8 ? "waiting" : undefined },
+    ),
+  );
 }
 
 function collectives(job) {
   const name = texts("collective", "name", { wide: true });
-  const single = [name, texts("group", "group", { wide: true }), texts("step", "step"), ...TRANSFER, numbers("last to come", "last_rank", String)];
+  const single = [
+    name,
+    texts("group", "group", { wide: true }),
+    texts("step", "step"),
+    ...TRANSFER,
+    numbers("last to come", "last_rank", String),
+  ];
   return [
-    job.collectives.length > 0 && card(
-      "Collectives",
-      "totals",
-      table(job.collective_totals, [name, numbers("calls", "calls", f.count), ...TRANSFER]),
-      h("h3", `The longest waits, of ${f.counted(job.all_collectives, "call")}`),
-      table(job.collectives, single, { page: 8 }),
-    ),
-    job.unmatched_collectives > 0 && note(`${f.counted(job.unmatched_collectives, "collective")} could not be matched across ranks.`),
+    job.collectives.length > 0 &&
+      card(
+        "Collectives",
+        "totals",
+        table(job.collective_totals, [name, numbers("calls", "calls", f.count), ...TRANSFER]),
+        h("h3", `The longest waits, of ${f.counted(job.all_collectives, "call")}`),
+        table(job.collectives, single, { page: 8 }),
+      ),
+    job.unmatched_collectives > 0 &&
+      note(
+        `${f.counted(job.unmatched_collectives, "collective")} could not be matched across ranks.`,
+      ),
   ];
 }

@@ -4,14 +4,21 @@ import { count } from "./format.js";
 import { table } from "./table.js";
 import { note, searchBox, toolbar } from "./widgets.js";
 
-export function searchable({ source, place, trace, rows, get }, name, columns, { noun, controls, expand }) {
+export function searchable(
+  { source, place, trace, rows, get },
+  name,
+  columns,
+  { noun, controls, expand },
+) {
   const body = h("div");
   const complete = trace[name].length === rows[name];
   const key = (row) => row.name + (row.input_shapes ?? "");
 
   async function matching(search) {
     if (search && !complete && source.live) return get("rows", { table: name, search });
-    const found = trace[name].filter((row) => row.name.toLowerCase().includes(search.toLowerCase()));
+    const found = trace[name].filter((row) =>
+      row.name.toLowerCase().includes(search.toLowerCase()),
+    );
     return { rows: found, total: search ? found.length : rows[name] };
   }
 
@@ -27,8 +34,12 @@ export function searchable({ source, place, trace, rows, get }, name, columns, {
     const partial = source.live
       ? found.total > found.rows.length &&
         `These are the ${count(found.rows.length)} costliest of ${count(found.total)}. A search looks through all.`
-      : !complete && `This report holds the ${count(trace[name].length)} costliest of ${count(rows[name])}.`;
-    return [found.rows.length ? table(found.rows, columns, options) : note(`No ${noun} match.`), partial && note(partial)];
+      : !complete &&
+        `This report holds the ${count(trace[name].length)} costliest of ${count(rows[name])}.`;
+    return [
+      found.rows.length ? table(found.rows, columns, options) : note(`No ${noun} match.`),
+      partial && note(partial),
+    ];
   }
 
   const search = (text) => {

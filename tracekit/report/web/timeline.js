@@ -7,14 +7,15 @@ import { listen } from "./timeline_gestures.js";
 import { Layer } from "./timeline_layer.js";
 import { badge, checkbox, facts, note, searchBox, swatch, toolbar } from "./widgets.js";
 
-const HELP = "Scroll or W and S zoom; dragging or A and D pan. Select a span for its details, and double-click to fit it.";
+const HELP =
+  "Scroll or W and S zoom; dragging or A and D pan. Select a span for its details, and double-click to fit it.";
 const time = (ns) => (ns == null ? null : h("data", { value: ns / 1000 }, f.time(ns / 1000)));
 
 export async function timeline(context) {
   const { source, place, get } = context;
   const wanted = place.state.python ? [false, true] : [false];
   const layers = await Promise.all(wanted.map((python) => Layer.open(get, source.live, python)));
-  return new Timeline(context, layers).element;
+  return !context.left.aborted && new Timeline(context, layers).element;
 }
 
 class Timeline {
@@ -27,16 +28,28 @@ class Timeline {
     const { place, left } = context;
     Object.assign(this, { place, left, layers, view: new Canvas(layers) });
     const { view } = this;
-    this.element = h("section.card.timeline", this.controls(context), view.element, this.legend(context), this.details, this.tip);
+    this.element = h(
+      "section.card.timeline",
+      this.controls(context),
+      view.element,
+      this.legend(context),
+      this.details,
+      this.tip,
+    );
     const [from, to] = (place.state.window ?? "").split("-").map(Number);
     view.setView(...(to > from ? [from, to] : [-view.end, 2 * view.end]));
     const [layer, lane, start] = (place.state.span ?? "").split("-").map(Number);
-    this.select(layers[layer] && view.groupOf(layers[layer], lane) ? { layer: layers[layer], lane, start } : null);
+    this.select(
+      layers[layer] && view.groupOf(layers[layer], lane)
+        ? { layer: layers[layer], lane, start }
+        : null,
+    );
     if (place.state.search) this.search(place.state.search);
     listen(view, {
       moved: this.settle,
       hover: (under, event) => this.hover(under, event),
-      click: ({ group, span }) => (group ? view.arrange((group.folded = !group.folded)) : this.select(span)),
+      click: ({ group, span }) =>
+        group ? view.arrange((group.folded = !group.folded)) : this.select(span),
       doubleClick: ({ span }) => span && this.show(span, 0.05),
     });
     const sizes = new ResizeObserver(() => view.redraw());
@@ -48,24 +61,40 @@ class Timeline {
     const box = searchBox("Search spans", place.state.search, (text) => this.search(text));
     box.onkeydown = (event) => event.key === "Enter" && this.step?.(event.shiftKey ? -1 : 1);
     const all = () => this.settle(this.view.setView(-this.view.end, 2 * this.view.end));
-    const download = { href: source.download?.(trace.path), download: "", title: "Open the file at ui.perfetto.dev" };
+    const download = {
+      href: source.download?.(trace.path),
+      download: "",
+      title: "Open the file at ui.perfetto.dev",
+    };
     return toolbar(
       box,
       this.found,
       h("span.spring"),
-      this.layers[0].python_frames > 0 && checkbox("Python frames", !!place.state.python, (on) => place.change({ python: on && "1" })),
+      this.layers[0].python_frames > 0 &&
+        checkbox("Python frames", !!place.state.python, (on) =>
+          place.change({ python: on && "1" }),
+        ),
       h("button", { onclick: all }, "Show all"),
       source.live && h("a.button", download, "Download for Perfetto"),
     );
   }
 
   legend({ source }) {
-    const used = this.layers[0].colours.filter((_, i) => this.layers.some(({ whole }) => whole.columns.colour.includes(i)));
+    const used = this.layers[0].colours.filter((_, i) =>
+      this.layers.some(({ whole }) => whole.columns.colour.includes(i)),
+    );
     const remarks = this.layers.flatMap(({ too_deep: deep, whole }) => [
       deep > 0 && `${f.counted(deep, "span")} nested too deeply to draw.`,
-      !source.live && whole.resolution_ns > 0 && `This report merges spans under ${f.time(whole.resolution_ns / 1000)}.`,
+      !source.live &&
+        whole.resolution_ns > 0 &&
+        `This report merges spans under ${f.time(whole.resolution_ns / 1000)}.`,
     ]);
-    return h("div.legend", used.map((name) => h("span", swatch(colour(name)), name)), h("span.spring"), remarks.map((text) => text && h("span", text)));
+    return h(
+      "div.legend",
+      used.map((name) => h("span", swatch(colour(name)), name)),
+      h("span.spring"),
+      remarks.map((text) => text && h("span", text)),
+    );
   }
 
   /** Once the view rests: keep it in the address, and fetch the detail that it needs. */
@@ -95,7 +124,10 @@ class Timeline {
 
   resolve() {
     const { wanted, view } = this;
-    const held = wanted?.count === 1 ? wanted : wanted?.layer.best(wanted.start, wanted.start).at(wanted.lane, wanted.start, 0);
+    const held =
+      wanted?.count === 1
+        ? wanted
+        : wanted?.layer.best(wanted.start, wanted.start).at(wanted.lane, wanted.start, 0);
     view.selected = held;
     view.redraw();
     fill(this.details, held ? this.described(held) : note(HELP));
@@ -112,10 +144,21 @@ class Timeline {
   described(span) {
     if (span.count > 1) {
       const remedy = span.layer.refinable ? "Zoom in to see each." : "`tracekit view` shows each.";
-      return [h("h3", `${f.count(span.count)} short spans`), facts({ longest: span.label, "together": time(span.busy) }), note(remedy)];
+      return [
+        h("h3", `${f.count(span.count)} short spans`),
+        facts({ longest: span.label, together: time(span.busy) }),
+        note(remedy),
+      ];
     }
-    const target = { layer: span.layer, lane: span.link_lane, start: span.link_start, end: span.link_end };
-    const link = span.link_lane != null && h("button.link", { onclick: () => this.show(target, 8) }, span.link_name);
+    const target = {
+      layer: span.layer,
+      lane: span.link_lane,
+      start: span.link_start,
+      end: span.link_end,
+    };
+    const link =
+      span.link_lane != null &&
+      h("button.link", { onclick: () => this.show(target, 8) }, span.link_name);
     return [
       h("h3", swatch(colour(span.colour)), span.label, " ", badge(span.kind)),
       facts({
@@ -124,9 +167,14 @@ class Timeline {
         self: time(span.self),
         "counts as": span.colour,
         operator: span.operator,
-        "device time": span.launched && [time(span.device), ` in ${f.counted(span.launched, "event")} launched from this thread`],
+        "device time": span.launched && [
+          time(span.device),
+          ` in ${f.counted(span.launched, "event")} launched from this thread`,
+        ],
         [span.launched > 1 ? "first launches" : span.launched ? "launches" : "launched by"]: link,
-        ...Object.fromEntries(Object.entries(span.detail).map(([name, value]) => [name, f.value(value)])),
+        ...Object.fromEntries(
+          Object.entries(span.detail).map(([name, value]) => [name, f.value(value)]),
+        ),
       }),
       span.name !== span.label && h("code", span.name),
     ];
@@ -136,7 +184,12 @@ class Timeline {
     this.tip.hidden = !span;
     this.view.canvas.style.cursor = span || group ? "pointer" : "";
     if (!span) return;
-    fill(this.tip, h("b", f.time(span.duration / 1000)), " ", span.count > 1 ? `${f.count(span.count)} short spans` : f.clipped(span.label, 90));
+    fill(
+      this.tip,
+      h("b", f.time(span.duration / 1000)),
+      " ",
+      span.count > 1 ? `${f.count(span.count)} short spans` : f.clipped(span.label, 90),
+    );
     this.tip.style.left = `${Math.min(event.clientX + 12, innerWidth - this.tip.offsetWidth - 20)}px`;
     this.tip.style.top = `${event.clientY + 16}px`;
   }
@@ -147,13 +200,19 @@ class Timeline {
     this.place.note({ search: text });
     this.step = null;
     const results = Promise.all(text ? this.layers.map((layer) => layer.search(text)) : []);
-    fillLater(this.found, results.then((each) => text && text === this.view.search && this.stepper(each)));
+    fillLater(
+      this.found,
+      results.then((each) => text && text === this.view.search && this.stepper(each)),
+    );
   }
 
   stepper(results) {
     const hits = results.flatMap((one) => one.hits).sort((a, b) => a.start - b.start);
     const total = results.reduce((sum, one) => sum + one.total, 0);
-    const all = total > hits.length ? `the ${f.count(hits.length)} longest of ${f.count(total)}` : f.count(total);
+    const all =
+      total > hits.length
+        ? `the ${f.count(hits.length)} longest of ${f.count(total)}`
+        : f.count(total);
     const label = h("span", `${f.count(total)} found`);
     if (!total) return label;
     let position = null;
@@ -162,7 +221,8 @@ class Timeline {
       label.textContent = `${f.count(position + 1)} of ${all}`;
       this.show(hits[position], 4);
     };
-    const button = (sign, name, direction) => h("button", { "aria-label": name, onclick: () => this.step(direction) }, sign);
+    const button = (sign, name, direction) =>
+      h("button", { "aria-label": name, onclick: () => this.step(direction) }, sign);
     return [button("‹", "Previous match", -1), button("›", "Next match", 1), label];
   }
 }

@@ -3,7 +3,10 @@ import { colour, INK, themed } from "./colours.js";
 import { h } from "./dom.js";
 import { timeUnit } from "./format.js";
 
-const RULER = 24, HEADING = 22, LANE = 17, GAP = 5;
+const RULER = 24,
+  HEADING = 22,
+  LANE = 17,
+  GAP = 5;
 const DEEP = 8;
 
 export class Canvas {
@@ -18,9 +21,15 @@ export class Canvas {
     // Modules give way to the streams, which would otherwise be out of sight.
     const deep = layers[0].groups.some((group) => group.kind === "device") ? 1 : DEEP;
     this.groups = layers.flatMap((layer) =>
-      layer.groups.map((group) => ({ ...group, layer, folded: group.kind === "modules" && group.lanes > deep })),
+      layer.groups.map((group) => ({
+        ...group,
+        layer,
+        folded: group.kind === "modules" && group.lanes > deep,
+      })),
     );
-    this.theme = Object.fromEntries(["card", "page", "line", "text", "muted", "font"].map((name) => [name, themed(name)]));
+    this.theme = Object.fromEntries(
+      ["card", "page", "line", "text", "muted", "font"].map((name) => [name, themed(name)]),
+    );
     this.arrange();
   }
 
@@ -55,19 +64,27 @@ export class Canvas {
   }
 
   groupOf(layer, lane) {
-    return this.groups.find((g) => g.layer === layer && lane >= g.first_lane && lane < g.first_lane + g.lanes);
+    return this.groups.find(
+      (g) => g.layer === layer && lane >= g.first_lane && lane < g.first_lane + g.lanes,
+    );
   }
 
   y(layer, lane) {
     const group = this.groupOf(layer, lane);
-    return group.top + HEADING + Math.min(lane - group.first_lane, group.shown - 1) * LANE - this.element.scrollTop;
+    return (
+      group.top +
+      HEADING +
+      Math.min(lane - group.first_lane, group.shown - 1) * LANE -
+      this.element.scrollTop
+    );
   }
 
   /** Unfolds and scrolls until the lane is in sight. */
   reveal(layer, lane) {
     this.groupOf(layer, lane).folded = false;
     this.arrange();
-    const y = this.y(layer, lane), height = this.element.clientHeight;
+    const y = this.y(layer, lane),
+      height = this.element.clientHeight;
     if (y < RULER || y > height - LANE) this.element.scrollTop += y - height / 2;
   }
 
@@ -80,7 +97,10 @@ export class Canvas {
     if (level < 0) return { group };
     const spans = group.layer.best(this.from, this.to);
     const slack = this.time(2) - this.from;
-    return { span: level < group.shown ? spans.at(group.first_lane + level, this.time(x), slack) : undefined };
+    return {
+      span:
+        level < group.shown ? spans.at(group.first_lane + level, this.time(x), slack) : undefined,
+    };
   }
 
   redraw() {
@@ -91,9 +111,15 @@ export class Canvas {
   }
 
   draw() {
-    const { canvas, width, theme, element: { clientHeight: height, scrollTop } } = this;
+    const {
+      canvas,
+      width,
+      theme,
+      element: { clientHeight: height, scrollTop },
+    } = this;
     const [across, down] = [width, height].map((length) => Math.round(length * devicePixelRatio));
-    if (canvas.width !== across || canvas.height !== down) Object.assign(canvas, { width: across, height: down });
+    if (canvas.width !== across || canvas.height !== down)
+      Object.assign(canvas, { width: across, height: down });
     Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
     const pen = canvas.getContext("2d");
     pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
@@ -103,7 +129,8 @@ export class Canvas {
     for (const { x } of ticks) box(pen, theme.line, x, 0, 1, height);
     for (const group of this.groups) {
       const top = group.top - scrollTop;
-      if (top < height && top + HEADING + group.shown * LANE > 0) this.drawGroup(pen, group, top, height);
+      if (top < height && top + HEADING + group.shown * LANE > 0)
+        this.drawGroup(pen, group, top, height);
     }
     if (this.selected) this.drawSelection(pen, this.selected);
     box(pen, theme.card, 0, 0, width, RULER);
@@ -121,7 +148,10 @@ export class Canvas {
     const decimals = Math.max(0, -Math.floor(Math.log10(step / 1000 / scale) + 1e-9));
     const ticks = [];
     for (let time = Math.max(Math.ceil(this.from / step), 0) * step; time < this.to; time += step) {
-      ticks.push({ x: Math.round(this.x(time)), label: `${(time / 1000 / scale).toFixed(decimals)} ${unit}` });
+      ticks.push({
+        x: Math.round(this.x(time)),
+        label: `${(time / 1000 / scale).toFixed(decimals)} ${unit}`,
+      });
     }
     return ticks;
   }
@@ -141,8 +171,10 @@ export class Canvas {
   drawLane(pen, spans, lane, y) {
     const { start, duration, count, busy, name, colour: tint } = spans.columns;
     const [first, stop] = spans.lanes.get(lane) ?? [0, 0];
-    const { from, to, width } = this, scale = width / (to - from);
-    const tints = spans.layer.colours.map(colour), matches = this.matches(spans);
+    const { from, to, width } = this,
+      scale = width / (to - from);
+    const tints = spans.layer.colours.map(colour),
+      matches = this.matches(spans);
     let painted = -1;
     for (let row = first; row < stop && start[row] <= to; row++) {
       const left = Math.max((start[row] - from) * scale, 0);
@@ -151,7 +183,8 @@ export class Canvas {
       if (right < 0 || (right < painted && !hit)) continue;
       const length = Math.max(right - left - (right - left > 3 ? 0.7 : 0), hit ? 2 : 1);
       // A merged block is as pale as it is empty.
-      const density = count[row] > 1 ? 0.4 + 0.6 * Math.min(busy[row] / (duration[row] || 1), 1) : 1;
+      const density =
+        count[row] > 1 ? 0.4 + 0.6 * Math.min(busy[row] / (duration[row] || 1), 1) : 1;
       pen.globalAlpha = matches && !hit ? 0.18 : density;
       box(pen, tints[tint[row]], left, y, length, LANE - 1);
       painted = left + Math.min(length, 1);
@@ -165,7 +198,10 @@ export class Canvas {
   matches(spans) {
     const text = this.search.toLowerCase();
     if (text && spans.searched !== text) {
-      Object.assign(spans, { searched: text, matches: spans.names.map((name) => name.toLowerCase().includes(text)) });
+      Object.assign(spans, {
+        searched: text,
+        matches: spans.names.map((name) => name.toLowerCase().includes(text)),
+      });
     }
     return text ? spans.matches : null;
   }
@@ -177,7 +213,11 @@ export class Canvas {
       pen.strokeRect(x, y, Math.max(within(end) - x, 1), LANE - 1);
       return [x, y + LANE / 2];
     };
-    Object.assign(pen, { strokeStyle: this.theme.text, fillStyle: this.theme.text, lineWidth: 1.5 });
+    Object.assign(pen, {
+      strokeStyle: this.theme.text,
+      fillStyle: this.theme.text,
+      lineWidth: 1.5,
+    });
     const own = outline(span.lane, span.start, span.end);
     if (span.link_lane == null) return;
     const other = outline(span.link_lane, span.link_start, span.link_end);

@@ -1,6 +1,15 @@
 // Turns the pointer, the wheel and keys into moves of the timeline.
 
-const KEYS = { w: [0.7, 0], "+": [0.7, 0], s: [1.4, 0], "-": [1.4, 0], a: [1, -0.2], arrowleft: [1, -0.2], d: [1, 0.2], arrowright: [1, 0.2] };
+const KEYS = {
+  w: [0.7, 0],
+  "+": [0.7, 0],
+  s: [1.4, 0],
+  "-": [1.4, 0],
+  a: [1, -0.2],
+  arrowleft: [1, -0.2],
+  d: [1, 0.2],
+  arrowright: [1, 0.2],
+};
 
 export function listen(view, { moved, hover, click, doubleClick }) {
   const { canvas, element } = view;
@@ -8,18 +17,28 @@ export function listen(view, { moved, hover, click, doubleClick }) {
 
   /** Scales the view about a point, then shifts it by some pixels. */
   function move(factor, about, shift) {
-    const fixed = view.time(about), offset = view.time(shift) - view.from;
-    view.setView(fixed - (fixed - view.from) * factor + offset, fixed + (view.to - fixed) * factor + offset);
+    const fixed = view.time(about),
+      offset = view.time(shift) - view.from;
+    view.setView(
+      fixed - (fixed - view.from) * factor + offset,
+      fixed + (view.to - fixed) * factor + offset,
+    );
     moved();
   }
 
-  canvas.addEventListener("wheel", (event) => {
-    event.preventDefault();
-    const [x, y] = [event.deltaX, event.deltaY].map((delta) => delta * (event.deltaMode ? 30 : 1));
-    if (event.shiftKey || Math.abs(x) > Math.abs(y)) move(1, 0, x || y);
-    else move(Math.exp(y * (event.ctrlKey ? 0.008 : 0.002)), event.offsetX, 0);
-    hover();
-  }, { passive: false });
+  canvas.addEventListener(
+    "wheel",
+    (event) => {
+      event.preventDefault();
+      const [x, y] = [event.deltaX, event.deltaY].map(
+        (delta) => delta * (event.deltaMode ? 30 : 1),
+      );
+      if (event.shiftKey || Math.abs(x) > Math.abs(y)) move(1, 0, x || y);
+      else move(Math.exp(y * (event.ctrlKey ? 0.008 : 0.002)), event.offsetX, 0);
+      hover();
+    },
+    { passive: false },
+  );
   canvas.onpointerdown = (event) => {
     canvas.setPointerCapture(event.pointerId);
     drag = { x: event.clientX, y: event.clientY, distance: 0 };

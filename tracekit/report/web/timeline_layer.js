@@ -6,7 +6,9 @@ const MOST_HITS = 2000;
 class Spans {
   constructor(window, layer) {
     Object.assign(this, window, { layer, lanes: new Map() });
-    window.columns.lane.forEach((lane, row) => this.lanes.set(lane, [this.lanes.get(lane)?.[0] ?? row, row + 1]));
+    window.columns.lane.forEach((lane, row) =>
+      this.lanes.set(lane, [this.lanes.get(lane)?.[0] ?? row, row + 1]),
+    );
   }
 
   covers(from, to) {
@@ -64,7 +66,8 @@ export class Layer {
     const held = this.best(from, to);
     const start = Math.max(Math.floor(from - (to - from) / 2), 0);
     const end = Math.min(Math.ceil(to + (to - from) / 2), this.end_ns);
-    if (!this.refinable || !held.resolution_ns || held.end_ns - held.start_ns < 1.3 * (end - start)) return;
+    if (!this.refinable || !held.resolution_ns || held.end_ns - held.start_ns < 1.3 * (end - start))
+      return;
     const asked = (this.asked = this.ask("window", { start, end: Math.max(start, end) }));
     const window = await asked;
     if (asked === this.asked) this.near = new Spans(window, this);
@@ -76,7 +79,10 @@ export class Layer {
       const found = new Spans(await this.ask("search", { search: text }), this);
       return { total: found.spans, hits: found.columns.lane.map((_, row) => found.span(row)) };
     }
-    const { names, columns: { name, duration, count } } = this.whole;
+    const {
+      names,
+      columns: { name, duration, count },
+    } = this.whole;
     const matches = names.map((each) => each.toLowerCase().includes(text.toLowerCase()));
     const rows = [...name.keys()].filter((row) => count[row] === 1 && matches[name[row]]);
     const longest = rows.sort((a, b) => duration[b] - duration[a]).slice(0, MOST_HITS);

@@ -21,20 +21,31 @@ export function figure(value, format) {
 /** Each entry is [label, value, format, remark]. Unknown values are left out. */
 export function tiles(...entries) {
   const tile = ([label, value, format, remark]) =>
-    h("div.tile", h("span", label), h("strong", figure(value, format)), remark && h("small", remark));
+    h(
+      "div.tile",
+      h("span", label),
+      h("strong", figure(value, format)),
+      remark && h("small", remark),
+    );
   return h("div.tiles", entries.filter((entry) => entry?.[1] != null).map(tile));
 }
 
 export function facts(entries) {
   const known = Object.entries(entries).filter(([, value]) => value != null && value !== false);
-  return h("dl", known.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h(
+    "dl",
+    known.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 }
 
 /** `options` are [value, label] pairs. */
 export function choice(label, options, current, choose) {
   const button = ([value, text]) =>
     h("button", { "aria-pressed": String(value === current), onclick: () => choose(value) }, text);
-  return options.length > 1 && h("div.choice", { role: "group", "aria-label": label }, options.map(button));
+  return (
+    options.length > 1 &&
+    h("div.choice", { role: "group", "aria-label": label }, options.map(button))
+  );
 }
 
 /** `groups` maps a heading, or "", to [value, label] pairs. */
@@ -43,7 +54,11 @@ export function menu(label, groups, current, choose) {
   const entries = [...groups].map(([heading, options]) =>
     heading ? h("optgroup", { label: heading }, options.map(option)) : options.map(option),
   );
-  return h("select", { "aria-label": label, onchange: (event) => choose(event.target.value) }, entries);
+  return h(
+    "select",
+    { "aria-label": label, onchange: (event) => choose(event.target.value) },
+    entries,
+  );
 }
 
 export function checkbox(label, checked, toggle) {
@@ -60,6 +75,7 @@ export function searchBox(placeholder, value, search) {
 export function notices(tone, summary, messages, open = false) {
   if (messages.length < 2) return messages.map((message) => h(`p.notice.${tone}`, message));
   const items = messages.slice(0, 200).map((message) => h("li", message));
-  const rest = messages.length > items.length && h("li", `… and ${messages.length - items.length} more`);
+  const rest =
+    messages.length > items.length && h("li", `… and ${messages.length - items.length} more`);
   return h(`details.notice.${tone}`, { open }, h("summary", summary), h("ul", items, rest));
 }
