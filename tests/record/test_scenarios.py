@@ -185,7 +185,7 @@ def test_waiting_for_a_core_is_reported(cli, tmp_path):
             yield lambda: sum(range(10_000))
     """
     result = cli("record", stored.write(tmp_path, "s.py", source), cwd=tmp_path)
-    assert "1 case had to wait for a free core" in result.stderr
+    assert "1 case had to wait for a free core" in result.stdout
 
 
 def test_wrong_requests_are_refused_before_anything_is_written(cli, tmp_path):

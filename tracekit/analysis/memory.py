@@ -44,7 +44,11 @@ def memory_use(
     events: Attribution, tree: ModuleTree | None, case: Case | None
 ) -> dict[str, Memory]:
     """By device, accelerators first."""
-    found = sorted(ledgers(events.trace), key=lambda ledger: ledger.device == "cpu")
+    found = ledgers(events.trace)
+    if case and case.held_bytes is not None and case.device not in events.trace.memory_devices:
+        # Steps that allocate nothing leave no event to read the total from.
+        found.append(Ledger(case.device, *[np.empty(0, np.int64)] * 4, case.held_bytes))
+    found.sort(key=lambda ledger: ledger.device == "cpu")
     return {ledger.device: _of_device(events, tree, case, ledger) for ledger in found}
 
 
@@ -52,8 +56,8 @@ def _of_device(
     events: Attribution, tree: ModuleTree | None, case: Case | None, ledger: Ledger
 ) -> Memory:
     memory = events.trace.memory
-    own = memory.device == events.trace.memory_devices.index(ledger.device)
-    failed = np.flatnonzero(own & memory.failed)
+    own = np.array([name == ledger.device for name in events.trace.memory_devices], bool)
+    failed = np.flatnonzero(memory.failed & own[memory.device])
     failures = [
         Failure(
             requested_bytes=int(memory.size[row]),
@@ -66,7 +70,7 @@ def _of_device(
     complete = ledger.baseline is not None and (
         ledger.device != "cpu" or bool(case and case.counts_all_cpu_memory)
     )
-    seen = len(ledger.rows) > 0
+    seen = len(ledger.rows) > 0 or ledger.baseline is not None
     at_failure = max((failure.allocated_bytes or 0 for failure in failures), default=0)
     roles, blocks = composition(events, tree, ledger, case.resident if case and complete else ())
     position = ledger.peak_position
@@ -76,7 +80,8 @@ def _of_device(
         peak_allocated_bytes=ledger.peak if seen else at_failure or None,
         baseline_bytes=ledger.baseline,
         growth_bytes=ledger.peak - (ledger.baseline or 0) if seen else None,
-        peak_reserved_bytes=int(memory.reserved[own].max(initial=0)) or None,
+        peak_reserved_bytes=int(memory.reserved[np.append(ledger.rows, failed)].max(initial=0))
+        or None,
         complete=complete,
         peak=Place(**where) if where else None,  # type: ignore[arg-type]
         phase_peak_bytes=_phase_peaks(events, ledger) if seen else {},

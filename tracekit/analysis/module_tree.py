@@ -1,6 +1,7 @@
 """Finds the modules of a trace, and the one that each host event works for."""
 
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -40,7 +41,9 @@ def find_modules(events: Attribution) -> ModuleTree | None:
     parent = arrays.parents(track, start, end)
     around = host.containing(track, start)
     redone = at(events.inferred_phase, around, -1) == BACKWARD
-    labels = [trace.names[name].removeprefix(prefix) for name in frames.name[rows].tolist()]
+    labels = [
+        unquote(trace.names[name].removeprefix(prefix)) for name in frames.name[rows].tolist()
+    ]
     paths, above, module = _number(labels, parent, redone, full_paths=prefix == MODULE_PREFIX)
     calls = Spans(name=module, track=track, start=start, end=end, parent=parent)
 

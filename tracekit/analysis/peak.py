@@ -85,7 +85,7 @@ def composition(
     """Bytes by role, adding up to the peak, and the largest blocks. None without addresses."""
     memory, peak = events.trace.memory, ledger.peak_position
     address = memory.address[ledger.rows]
-    if not address.any():
+    if len(address) and not address.any():
         return None, []
     order = np.argsort(address, kind="stable")
     same = address[order[1:]] == address[order[:-1]]

@@ -11,6 +11,7 @@ from tracekit.api.summary import Options, TraceSummary
 from tracekit.store.discover import Found, Skipped, discover
 from tracekit.store.files import Location
 from tracekit.trace.parallel import Progress
+from tracekit.wording import counted
 
 if TYPE_CHECKING:
     from tracekit.analysis.ranks.job import Job
@@ -18,6 +19,8 @@ else:
     Job = Any  # one trace should not pay for importing the analysis of many
 
 __all__ = ["Options", "Summary", "TraceSummary", "combine", "summarize"]
+
+_STARVED_SHARE = 0.2
 
 
 class Summary(Struct, kw_only=True):
@@ -66,8 +69,21 @@ def combine(found: Found, results: list[Reduced | Skipped]) -> Summary:
         by_job = jobs(digests)
     return Summary(
         skipped=found.skipped + [result for result in results if isinstance(result, Skipped)],
-        notes=found.notes,
+        notes=found.notes + _busy_machine([reduced.summary for _, reduced in pairs]),
         scenarios=scenarios([(s.case, reduced.summary) for s, reduced in pairs if s.case]),
         traces=[reduced.summary for _, reduced in pairs],
         jobs=by_job,
     )
+
+
+def _busy_machine(traces: list[TraceSummary]) -> list[str]:
+    starved = sum(
+        any((process.starved_share or 0) > _STARVED_SHARE for process in trace.timing.processes)
+        for trace in traces
+        if trace.timing
+    )
+    note = (
+        f"{counted(starved, 'case')} had to wait for a free core, which inflates the times. "
+        "Record on a quiet machine, or with fewer threads (OMP_NUM_THREADS)."
+    )
+    return [note] if starved else []

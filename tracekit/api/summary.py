@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
+from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -140,7 +141,8 @@ class Analysed:
         if self.tree is None:
             return []
         case = self.source.case
-        costs = case.model.modules if case and case.model else {}
+        stored = case.model.modules if case and case.model else {}
+        costs = {unquote(path): cost for path, cost in stored.items()}
         flops = work.flops(len(self.trace.host)) if work else None
         return modules(self.events, self.tree, costs, flops)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tracekit.cli.output import tell, width
 from tracekit.errors import TracekitError, UsageError
 from tracekit.report.escape import printable
 from tracekit.wording import counted
@@ -145,11 +146,6 @@ def _record_all(recorders: list["Recorder"], processes: int, out: Path) -> int:
     team.wait_for_all()
     if team.rank == 0:
         _summarize(runs, out, any(isinstance(recorder, ScriptRecorder) for recorder in recorders))
-        if starved := sum(len(recorder.starved) for recorder in recorders):
-            _tell(
-                f"Warning: {counted(starved, 'case')} had to wait for a free core, which inflates "
-                "the times.\nRecord on a quiet machine, or with fewer threads (OMP_NUM_THREADS)."
-            )
         if failures:
             _tell(f"Error: {counted(failures, 'case')} failed; see above.")
     team.wait_for_all()
@@ -231,17 +227,16 @@ def _record_scenarios(recorder: "Recorder", processes: int, leads: bool) -> int:
 
 def _summarize(runs: list[Path], out: Path, to_stderr: bool) -> None:
     """A script's standard output stays its own, so its summary goes to standard error."""
-    from tracekit.api import summarize
-    from tracekit.report.text import render
+    from tracekit.api import Options, summarize
+    from tracekit.report import text
     from tracekit.store.case import CASE_FILE
 
     runs = [out / run.relative_to(out.absolute()) for run in runs if any(run.rglob(CASE_FILE))]
     if not runs:
         return
-    try:
-        click.echo(render(summarize(runs)), err=to_stderr)
-    except TracekitError as error:
-        click.echo(f"Warning: no summary: {printable(str(error))}", err=True)
+    summary = summarize(runs, Options(details=False))
+    click.echo(text.render(summary, width=width()), err=to_stderr)
+    tell(text.problems(summary))
     click.echo("\nRecorded. Next:", err=True)
     for words in (["tracekit", "summarize", *runs], ["tensorboard", "--logdir", out]):
         click.echo("  " + printable(shlex.join(map(str, words))), err=True)

@@ -27,6 +27,7 @@ class CpuTotals:
         self._changes: list[_Change] = []
         self._shared: set[int] = set()
         self._missing = 0
+        self.held = 0
 
     def note(self, time: Decimal, args: dict[str, Any]) -> None:
         if args.get("Device Type") == 0:
@@ -45,7 +46,8 @@ class CpuTotals:
             counted = change.total
             alive[change.address] = max(change.size, 0)
         alive |= {block.address: block.bytes for block in resident if block.device == "cpu"}
-        self._missing = sum(alive.values()) - counted
+        self.held = sum(alive.values())
+        self._missing = self.held - counted
 
     def corrected(self, args: dict[str, Any]) -> dict[str, Any]:
         if args.get("Device Type") != 0 or (args[_TOTAL] == 0 and args["Addr"] in self._shared):

@@ -29,8 +29,11 @@ Span = tuple[Decimal, Decimal]
 
 def copy_steps(
     source: Path, writer: TraceWriter, boundaries: Sequence[int], resident: Sequence[Resident]
-) -> None:
-    """Write a step for each gap between these boundaries, with the device work launched there."""
+) -> int:
+    """Write a step for each gap between these boundaries, with the device work launched there.
+
+    Returns the CPU memory that was held as the first began.
+    """
     survey = _Survey()
     copy_events(source, TraceWriter(lambda text: None), survey.look)
     if not survey.boundaries.keys() >= set(boundaries):
@@ -47,6 +50,7 @@ def copy_steps(
             for number, (start, end) in enumerate(window.steps)
         ]
     )
+    return survey.cpu_totals.held
 
 
 def is_not_a_boundary(event: Event) -> bool:

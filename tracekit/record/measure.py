@@ -37,6 +37,7 @@ class Measurement:
         self.timing = Timing(step_us=[])
         self.model: ModelCost | None = None
         self.resident: list[Resident] = []
+        self.held_on_gpu: int | None = None
         self.boundaries: list[int] = []
         self.warnings: list[str] = []
         self._step = step
@@ -129,6 +130,7 @@ class Measurement:
                 pass
             self._step()
         self.resident = resident(discovered)
+        self.held_on_gpu = torch.cuda.memory_allocated() if self._on_gpu else None
         self._stopwatch.agree(0)  # Ranks begin together, so none seems to wait for another.
         # As in the timing pass, the host runs ahead of a GPU for all the steps of a sample.
         steps, loops = self._options.steps, self.timing.loops

@@ -24,7 +24,6 @@ class Recorder(ABC):
         self.script = script
         self.options = options
         self.on_stage: Callable[[str], None] = lambda stage: None
-        self.starved: set[str] = set()  # Cases that were timed on a busy machine.
         self._folder = folder.absolute()
         self._team = team
 

@@ -69,7 +69,9 @@ def _copy(exported: Path, trace: Path, case: Case, boundaries: Sequence[int] | N
         if place := rank_and_size():  # Torch says so only where there is a process group.
             writer.metadata["distributedInfo"] = {"rank": place[0], "world_size": place[1]}
         if boundaries:
-            copy_steps(exported, writer, boundaries, case.resident)
+            held_on_cpu = copy_steps(exported, writer, boundaries, case.resident)
+            if case.device == "cpu":
+                case.held_bytes = held_on_cpu
             return
         categories = set()
 

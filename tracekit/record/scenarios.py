@@ -14,8 +14,6 @@ from tracekit.record.save import save_case, scratch_file
 from tracekit.record.source import preloadable_imports
 from tracekit.record.workers import Workers
 
-_STARVED = 0.2
-
 
 class ScenarioRecorder(Recorder):
     def __init__(self, script: Path, folder: Path, options: Options, team: Team) -> None:
@@ -77,8 +75,6 @@ class ScenarioRecorder(Recorder):
             preloaded=self._workers.preload is not None,
         )
         reply = self._workers.run(job, self.on_stage, self._team.stop_job, self._team.job_stopped)
-        if isinstance(reply, Measured) and (reply.case.timings[0].starved_share or 0) > _STARVED:
-            self.starved.add(str(case))
         if any(self._team.gather(isinstance(reply, Unforkable), bool)):
             return Unforkable()
         return self._settle(reply)

@@ -109,6 +109,7 @@ def _measure(job: Job, teardown: ExitStack, announce: Callable[[str], None]) -> 
         model=measurement.model,
         resident=measurement.resident,
         counts_all_cpu_memory=device.type == "cpu",
+        held_bytes=measurement.held_on_gpu,
         warnings=measurement.warnings,
     )
     return Measured(case, measurement.boundaries)

@@ -75,7 +75,8 @@ class Case(Struct, kw_only=True):
 
     `timings` has an entry per process, the traced one first. `baseline` holds the axis values
     of the sibling that speed-ups refer to. `counts_all_cpu_memory` says that the allocator
-    was watched from the start of the process, so its CPU totals include the weights.
+    was watched from the start of the process, so its CPU totals include the weights. `held_bytes`
+    was allocated on the device as the traced steps began.
     """
 
     format: int = FORMAT
@@ -91,6 +92,7 @@ class Case(Struct, kw_only=True):
     model: ModelCost | None = None
     resident: list[Resident] = []
     counts_all_cpu_memory: bool = False
+    held_bytes: int | None = None
     warnings: list[str] = []
 
 
