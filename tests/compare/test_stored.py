@@ -6,6 +6,7 @@ import tracekit
 from tests.build import AUTOGRAD, MIB, Builder, training
 from tests.compare.runs import case, processes, run, trace
 from tracekit.compare import compare_paths
+from tracekit.compare.sides import load_side
 from tracekit.errors import FileError
 from tracekit.marks import PHASE_PREFIX
 
@@ -75,6 +76,14 @@ def test_more_cases_widen_each_interval(compared):
     assert width(5) > 1.4 * width(1)
 
 
+@pytest.mark.parametrize(("threads", "expected"), [(1, 1000), (4, 2000)])
+def test_a_lone_threads_wait_for_a_core_is_taken_off(compared, threads, expected):
+    crowded = case([[2000, 6000]] * 2, machine={"threads": threads})
+    for timing in crowded[0].timings:
+        timing.starved_share = 0.75
+    assert compared([case()], [crowded]).cases[0].after.process_us == [expected] * 2
+
+
 def test_another_machine_is_pointed_out(compared):
     machine = {"torch": "2.9.0", "threads": 8, "gpu": "H100"}
     assert compared([case()], [case(machine=machine)]).cases[0].differences == [
@@ -134,6 +143,14 @@ def test_a_stall_or_a_slow_traced_process_is_not_blamed_on_an_operator(compared)
     thrice_as_slow = {"aten::mm": [2700, 9000, 2700], "aten::add": 600}
     (found,) = compared([before], [case([[1100]] * 3, trace(thrice_as_slow))]).cases
     assert deltas(found.operators) == {"aten::add": 100}
+
+
+def test_further_traces_outvote_a_slow_process_and_temper_a_lucky_one(tmp_path):
+    first, *others = (
+        load_side(trace({"aten::mm": us}).write(tmp_path / f"{us}.json")).cases[0].costs
+        for us in (5000, 700, 1000, 1030)
+    )
+    assert first.with_further(others).operators["aten::mm", "host"] == (850, 850, 1)
 
 
 def test_work_done_in_only_some_steps_is_averaged(compared):

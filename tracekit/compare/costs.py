@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -39,23 +40,25 @@ class StepCosts:
     kernels: Costs
     left_out: float
 
-    def at_best(self, other: "StepCosts") -> "StepCosts":
-        """These costs, lowered to those of another trace of the same case."""
+    def with_further(self, others: "Sequence[StepCosts]") -> "StepCosts":
+        """Each cost as the mean of its quicker half among several traces of one case.
 
-        def lowest(own: Costs, others: Costs) -> Costs:
-            pairs = ((key, cost, others.get(key, cost)) for key, cost in own.items())
-            return {
-                key: Cost(min(a.mean_us, b.mean_us), min(a.least_us, b.least_us), a.calls)
-                for key, a, b in pairs
-            }
+        The slower half met page faults or a busy neighbour, and the very quickest may be luck.
+        """
 
-        return StepCosts(
-            phases=lowest(self.phases, other.phases),
-            modules=lowest(self.modules, other.modules),
-            operators=lowest(self.operators, other.operators),
-            kernels=lowest(self.kernels, other.kernels),
-            left_out=self.left_out,
-        )
+        def quicker_half(times: Sequence[float]) -> float:
+            return fmean(sorted(times)[: (len(times) + 1) // 2])
+
+        def merged(section: str) -> Costs:
+            own, *further = (getattr(costs, section) for costs in (self, *others))
+            result = {}
+            for key, cost in own.items():
+                means, leasts, _ = zip(cost, *(f[key] for f in further if key in f), strict=True)
+                result[key] = Cost(quicker_half(means), quicker_half(leasts), cost.calls)
+            return result
+
+        sections = ("phases", "modules", "operators", "kernels")
+        return StepCosts(**{name: merged(name) for name in sections}, left_out=self.left_out)
 
 
 class _Steps:

@@ -74,11 +74,18 @@ def read_side(path: Location) -> Side:
 
 
 def timed_processes(case: Case | None) -> list[Process]:
-    return [
-        Process(min(timing.step_us), fmean(timing.step_us))
-        for timing in (case.timings if case else ())
-        if min(timing.step_us, default=0) > 0
-    ]
+    if case is None:
+        return []
+    # Only a lone thread's wait for a core delays the step by just that much.
+    alone = case.device == "cpu" and case.environment.threads == 1
+    processes = []
+    for timing in case.timings:
+        if min(timing.step_us, default=0) > 0:
+            mean = fmean(timing.step_us)
+            # On a crowded machine no sample escapes waiting, but the kernel has counted it.
+            unhindered = mean * (1 - (timing.starved_share or 0)) if alone else mean
+            processes.append(Process(min(*timing.step_us, unhindered or mean), mean))
+    return processes
 
 
 def _measure(source: Source, root: str) -> Measured:

@@ -12,7 +12,7 @@ from typing import Any
 from tracekit.compare import Comparison, compare_sides
 from tracekit.compare.matching import match
 from tracekit.compare.rounds import LOOKS, Goal, orders
-from tracekit.compare.sides import Side, load_side
+from tracekit.compare.sides import Measured, Side, load_side
 from tracekit.compare.statistics import TOLERANCE
 from tracekit.errors import UsageError
 from tracekit.record.contender import Contender
@@ -25,8 +25,8 @@ from tracekit.wording import counted
 
 _TRACED_STEPS = 5
 _PATIENCE_SECONDS = 180
-_FURTHER_TRACES = 5
-_TRACING_SECONDS = 60
+_FURTHER_TRACES = 9
+_TRACING_SECONDS = 40
 
 Entry = tuple[Contender, PlannedCase]
 
@@ -152,11 +152,13 @@ def _time_case(
 def _trace_further(entries: list[Entry], sides: list[Side], scratch: Path) -> None:
     """One process's page faults or busy neighbour can outweigh the change in its trace."""
     deadline = time.monotonic() + _TRACING_SECONDS
+    further: list[list[Measured]] = [[], []]
     for _ in range(_FURTHER_TRACES):
-        for (script, case), side in zip(entries, sides, strict=True):
-            for further in script.trace_again(case, scratch).cases:
-                for first in side.cases:
-                    if first.identity == further.identity:
-                        first.costs = first.costs.at_best(further.costs)
+        for (script, case), traces in zip(entries, further, strict=True):
+            traces += script.trace_again(case, scratch).cases
         if time.monotonic() > deadline:
-            return
+            break
+    for side, traces in zip(sides, further, strict=True):
+        for first in side.cases:
+            own = [trace.costs for trace in traces if trace.identity == first.identity]
+            first.costs = first.costs.with_further(own)
