@@ -3,8 +3,9 @@
     python benchmarks/viewer.py PATH...
     python benchmarks/viewer.py --make FOLDER    # write the awkward inputs
 
-Pages are opened in the plugin's own frame, without TensorBoard's shell around it, on a server that
-has read nothing yet. A look lasts until the figures are up; other times include the charts.
+Pages are opened in the plugin's own frame, without TensorBoard's shell around it, as soon as
+`tracekit view` prints its address. A look lasts until the figures are up; other times include
+the charts.
 """
 
 import json
@@ -43,10 +44,10 @@ def command(*arguments):
 
 def measure(browser, path):
     figures = {"summarize": min(command("summarize", path) for _ in range(2))}
-    arguments = [*TRACEKIT, "view", path, "--port", "0"]
-    server = psutil.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
     page = browser.new_page(viewport={"width": 1400, "height": 900})
     page.set_default_timeout(600_000)
+    arguments = [*TRACEKIT, "view", path, "--port", "0"]
+    server = psutil.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
 
     def until(action, selector):
         action()

@@ -100,6 +100,7 @@ def test_phases_behind_the_curve_and_in_each_step(opened):
     assert [band.phase for band in bands] == ["forward", "backward", "optimizer"] * 2
     assert (bands[1].start_us, bands[1].end_us) == (350, 750)
     times = step_phases(events, 10)
+    assert times["between operators"] == [200, 200]
     assert [times[name] for name in ("forward", "backward", "optimizer")] == [
         [t, t] for t in (300, 400, 100)
     ]

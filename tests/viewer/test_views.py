@@ -158,6 +158,21 @@ def test_the_timeline_links_a_launch_to_its_kernel_and_keeps_its_place(viewer):
     assert not viewer.settled().get_by_label("Python frames").is_checked()
 
 
+def test_the_memory_curve_zooms(viewer):
+    frame = viewer.open(view="memory", trace=MARKED)
+    box = frame.locator(".chart").first.bounding_box()
+    mouse, middle = viewer.page.mouse, box["y"] + box["height"] / 2
+    mouse.move(box["x"] + 300, middle)
+    mouse.down()
+    mouse.move(box["x"] + 500, middle, steps=3)
+    mouse.up()
+    frame.wait_for_function("document.querySelector('.chart').layout.xaxis.autorange === false")
+    low, high = viewer.settled().evaluate("document.querySelector('.chart').layout.xaxis.range")
+    assert 0.2 < low < high < 1
+    times = next(series["x"] for series in viewer.plotted()[0] if series["name"] == "allocated")
+    assert (times[0], times[-1]) == pytest.approx((low, high) if viewer.live else (0, 2), abs=1e-3)
+
+
 def test_ranks(viewer, summary):
     text = viewer.open(view="ranks").inner_text("main")
     assert "Rank 1 is the straggler" in text and "Missing ranks: 3." in text

@@ -42,13 +42,16 @@ class Plugin(base_plugin.TBPlugin):  # type: ignore[misc]
     def get_plugin_apps(self) -> dict[str, Callable[..., Iterable[bytes]]]:
         return {"/web/*": self._serve, "/api/*": self._serve} if self._logdir else {}
 
-    def _serve(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
+    def routes(self) -> "Routes":
         with self._lock:
             if self._routes is None:
                 from tracekit.board.routes import Routes
 
                 self._routes = Routes(self._logdir)
-        return self._routes.serve(environ, start)
+            return self._routes
+
+    def _serve(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
+        return self.routes().serve(environ, start)
 
 
 def _may_hold_a_trace(logdir: str) -> bool:

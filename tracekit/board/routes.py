@@ -45,7 +45,7 @@ class Query(msgspec.Struct):
 
 class Routes:
     def __init__(self, logdir: str) -> None:
-        library = self._library = Library(logdir)
+        library = self.library = Library(logdir)
         self._files = {path.name: path for path in assets.FOLDER.iterdir()}
         self._answers: dict[str, Callable[[Query], object]] = {
             "status": lambda q: library.status(q.all_runs),
@@ -89,11 +89,11 @@ class Routes:
     def _rows(self, query: Query) -> object:
         if query.table not in pages.SEARCHED_TABLES:
             raise UsageError(f"`table` must be one of {', '.join(pages.SEARCHED_TABLES)}.")
-        summary = self._library.summary(query.trace)
+        summary = self.library.summary(query.trace)
         return pages.matching_rows(summary, query.table, query.search, _MOST_ROWS)
 
     def _timeline(self, query: Query) -> Timeline:
-        timelines = self._library.timelines(query.trace)
+        timelines = self.library.timelines(query.trace)
         return timelines.python if query.python else timelines.work
 
     def _window(self, query: Query) -> object:
@@ -105,14 +105,14 @@ class Routes:
         from tracekit.compare import compare_paths
         from tracekit.compare.page import relocated_comparison
 
-        library = self._library
+        library = self.library
         comparison = compare_paths(library.side(query.before), library.side(query.after))
         return relocated_comparison(comparison, library.root)
 
     def _download(self, request: Request, name: str) -> Response:
-        self._library.summary(name)  # Other JSON under the log directory is nobody's business.
+        self.library.summary(name)  # Other JSON under the log directory is nobody's business.
         response = send_file(
-            open_binary(self._library.source(name).path),
+            open_binary(self.library.source(name).path),
             request.environ,
             mimetype="application/octet-stream",
             as_attachment=True,

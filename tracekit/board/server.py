@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,11 @@ _LOOPBACK = "127.0.0.1"
 
 
 class _Loader(base_plugin.TBLoader):  # type: ignore[misc]
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, plugin: Plugin) -> None:
+        self._plugin = plugin
 
     def load(self, context: base_plugin.TBContext) -> Plugin:
-        return Plugin(base_plugin.TBContext(logdir=self._path))
+        return self._plugin
 
 
 def start(path: str, port: int | None) -> str:
@@ -33,15 +34,20 @@ def start(path: str, port: int | None) -> str:
     many times the time and memory.
     """
     logging.getLogger("tensorboard").setLevel(logging.ERROR)
-    plugins = [*default.get_static_plugins(), _Loader(path)]
+    plugin = Plugin(base_plugin.TBContext(logdir=path))
+    plugins = [*default.get_static_plugins(), _Loader(plugin)]
     board = program.TensorBoard(plugins, server_class=_server)
     # TensorBoard itself takes neither a file nor most URLs, but does take a folder that is absent.
     logdir = path if Path(path).is_dir() else f"{os.devnull}/absent"
     board.configure(logdir=logdir, host=_LOOPBACK, port=port, load_fast="false")
     try:
-        return f"{board.launch()}#{NAME}"
+        address = board.launch()
     except program.TensorBoardServerException as error:
         raise TracekitError(f"{error.msg}. Choose another with --port.") from error
+    # The reading gets a head start on the browser.
+    library = plugin.routes().library
+    threading.Thread(target=library.status, args=(False,), daemon=True).start()
+    return f"{address}#{NAME}"
 
 
 def _server(application: _Application, flags: Any) -> Any:

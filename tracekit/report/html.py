@@ -22,6 +22,7 @@ SIZE_CAP = 10_000_000
 _ROOM_FOR_NOTES = 50_000
 _MOST_IN_DETAIL = 48
 _MOST_RANKS_IN_DETAIL = 4
+_SHARES_OF_THE_FIRST = 20
 _MOST_ROWS = 5000
 _FEWEST_ROWS = 25
 _BYTES_A_ROW = 120
@@ -112,13 +113,15 @@ class _Contents:
         self._root = root
         self._position = {trace.path: position for position, trace in enumerate(summary.traces)}
         first, rest = _by_interest(summary)
-        room -= self._add_tables(sorted(first, key=_events) + rest, room // 2)
+        room -= self._add_tables(sorted(first, key=_events), rest, room // 2)
         self._add_events(sorted(first[:_MOST_IN_DETAIL], key=_events), room, len(summary.traces))
 
-    def _add_tables(self, traces: list[TraceSummary], room: int) -> int:
+    def _add_tables(self, first: list[TraceSummary], rest: list[TraceSummary], room: int) -> int:
         used, shortened, missing = 0, 0, 0
-        for done, trace in enumerate(traces):
-            share = (room - used) // (len(traces) - done)
+        shares = len(first) * _SHARES_OF_THE_FIRST + len(rest)
+        for done, trace in enumerate(first + rest):
+            own = _SHARES_OF_THE_FIRST if done < len(first) else 1
+            share, shares = (room - used) * own // shares, shares - own
             most = min(max(share // _BYTES_A_ROW, _FEWEST_ROWS), _MOST_ROWS)
             while True:
                 page = pages.trace_page(trace, self._root, most)

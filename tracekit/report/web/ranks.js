@@ -1,5 +1,5 @@
 // A job across its ranks: the straggler, each rank's time, and the collectives.
-import { ranking, stacked } from "./chart.js";
+import { axis, chart, ranking, stacked, unitAxis } from "./chart.js";
 import { colour } from "./colours.js";
 import { h } from "./dom.js";
 import * as f from "./format.js";
@@ -21,8 +21,7 @@ export function ranks({ index: { jobs }, place }) {
   const options = jobs.map((one) => [id(one), `${title(one)}: ${id(one)}`]);
   const open = (rank) => place.of("overview", { trace: rank.path });
   const each = job.steps.length ? "a step" : "in all";
-  const chart = (series) =>
-    stacked(job.ranks, series, { noun: "rank", onclick: (i) => place.go(open(job.per_rank[i])) });
+  const onclick = (position) => place.go(open(job.per_rank[position]));
   const phases = Object.keys(job.per_rank[0].phase_us);
   const byPhase = Object.fromEntries(
     phases.map((name) => [name, job.per_rank.map((rank) => rank.phase_us[name])]),
@@ -34,13 +33,13 @@ export function ranks({ index: { jobs }, place }) {
       h("p.notice.warning", `Missing ranks: ${ranges(job.missing_ranks)}.`),
     verdict(job, each),
     columns(
-      card("Time by phase", `${job.clock} time ${each}`, chart(byPhase)),
+      card(
+        "Time by phase",
+        `${job.clock} time ${each}`,
+        stacked(job.ranks, byPhase, { noun: "rank", onclick }),
+      ),
       job.collectives.length > 0 &&
-        card(
-          "Waiting in collectives",
-          `${each}; a straggler waits least`,
-          chart({ waiting: job.per_rank.map((rank) => rank.wait_us) }),
-        ),
+        card("Waiting in collectives", `${each}; a straggler waits least`, waiting(job, onclick)),
     ),
     columns(
       across(job, each),
@@ -85,6 +84,42 @@ function verdict(job, each) {
     ),
     operators.length > 0 &&
       ranking(operators, { format: f.signed(f.time), tint: () => colour("slower") }),
+  );
+}
+
+/** Points, since among hundreds of bars the one that is missing could not be seen. */
+function waiting({ per_rank: rows, straggler }, onclick) {
+  const [yaxis, scale] = unitAxis(
+    f.timeUnit,
+    rows.map((row) => row.wait_us),
+  );
+  const isLate = (row) => row.rank === straggler;
+  const trace = {
+    x: rows.map((row) => row.rank),
+    y: rows.map((row) => (row.wait_us == null ? null : row.wait_us / scale)),
+    text: rows.map((row) => (isLate(row) ? `rank ${row.rank}` : "")),
+    hovertext: rows.map((row) => `rank ${row.rank}: ${f.time(row.wait_us ?? 0)}`),
+    hoverinfo: "text",
+    mode: "markers+text",
+    textposition: "top center",
+    cliponaxis: false,
+    marker: {
+      color: rows.map((row) => colour(isLate(row) ? "slower" : "main")),
+      size: rows.map((row) => (isLate(row) || rows.length < 50 ? 11 : 5)),
+      line: { width: 0 },
+      opacity: 1,
+    },
+  };
+  const xaxis = axis({
+    title: { text: "rank", standoff: 4, font: { size: 12 } },
+    dtick: Math.ceil((rows.at(-1).rank - rows[0].rank + 1) / 16),
+    showgrid: false,
+  });
+  return chart(
+    260,
+    [trace],
+    { xaxis, yaxis },
+    { click: ({ points }) => onclick(points[0].pointIndex) },
   );
 }
 
