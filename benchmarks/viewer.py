@@ -1,14 +1,14 @@
 """Time the viewer in headless Chromium, beside `summarize` on the same path.
 
-    python benchmarks/viewer.py PATH...
-    python benchmarks/viewer.py --make FOLDER    # write the awkward inputs
+    python benchmarks/viewer.py TRACES SCRATCH [INPUT]...
+
+TRACES holds the real traces, and the inputs are made in SCRATCH.
 
 Pages are opened in the plugin's own frame, without TensorBoard's shell around it, as soon as
 `tracekit view` prints its address. A look lasts until the figures are up; other times include
 the charts.
 """
 
-import json
 import shutil
 import subprocess
 import sys
@@ -17,9 +17,18 @@ import time
 from pathlib import Path
 
 import psutil
+from inputs import Inputs
 from playwright.sync_api import sync_playwright
 
 TRACEKIT = [sys.executable, "-m", "tracekit"]
+INPUTS = {
+    "200MB": Inputs.gpu,
+    "2GB": lambda inputs: inputs.gpu(2000),
+    "files": Inputs.many_files,
+    "deep": Inputs.deep,
+    "names": Inputs.names,
+    "allocations": Inputs.allocations,
+}
 VIEWS = ("Operators", "Kernels", "Modules", "Memory", "Timeline")
 ZOOM = """async () => {
   const canvas = document.querySelector("canvas"), frames = [];
@@ -79,43 +88,12 @@ def measure(browser, path):
         report = Path(folder, "report.html")
         figures["html"] = command("summarize", path, "--output", report)
         sizes = f"report {report.stat().st_size / 1e6:.1f} MB, server {memory / 1e6:.0f} MB"
-    print(f"{path}: {', '.join(f'{name} {s:.3f} s' for name, s in figures.items())}, {sizes}")
-
-
-def make(folder):
-    def span(name, start, duration):
-        return {
-            "ph": "X",
-            "cat": "cpu_op",
-            "name": name,
-            "pid": 1,
-            "tid": 1,
-            "ts": start,
-            "dur": duration,
-        }
-
-    def allocation(i):
-        held = 4096 * (1 + i // 2 % 1000)
-        args = {"Addr": 4096, "Bytes": -held if i % 2 else held, "Device Type": 1, "Device Id": 0}
-        args["Total Allocated"] = 0 if i % 2 else held
-        return {"ph": "i", "name": "[memory]", "pid": 1, "tid": 1, "ts": i, "args": args}
-
-    def write(name, events):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(json.dumps({"traceEvents": list(events)}))
-
-    write("names.json", (span(f"op{i}", i * 10, 8) for i in range(1_000_000)))
-    write("deep.json", (span(f"op{i % 50}", i, 200_000 - 2 * i) for i in range(100_000)))
-    write("memory.json", [span("aten::mm", 0, 1_000_000), *map(allocation, range(1_000_000))])
-    for number in range(1000):
-        write(f"small/{number}.json", (span(f"op{i % 20}", i * 10, 8) for i in range(200)))
+    return ", ".join([*(f"{name} {s:.3f} s" for name, s in figures.items()), sizes])
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--make":
-        make(Path(sys.argv[2]))
-    else:
-        with sync_playwright() as playwright:
-            chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            for given in sys.argv[1:]:
-                measure(chromium, given)
+    inputs = Inputs(Path(sys.argv[1]), Path(sys.argv[2]))
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for name in sys.argv[3:] or INPUTS:
+            print(f"{name}: {measure(chromium, INPUTS[name](inputs))}", flush=True)
