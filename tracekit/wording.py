@@ -11,10 +11,14 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else plural}"
 
 
+def shortened(name: str, most: int) -> str:
+    return name if len(name) <= most else name[: most - 1] + "…"
+
+
 def commonest(names: Iterable[str]) -> str:
     """The few most frequent names, for a message."""
     ranked = sorted(Counter(names).items(), key=lambda item: (-item[1], item[0]))
-    shown = [n if len(n) <= _LONGEST_NAME else n[:_LONGEST_NAME] + "…" for n, _ in ranked[:3]]
+    shown = [shortened(name, _LONGEST_NAME) for name, _ in ranked[:3]]
     return ", ".join(shown) + (f" and {len(ranked) - 3:,} more" if len(ranked) > 3 else "")
 
 

@@ -88,6 +88,6 @@ def _read_back(path: Path, case: Case) -> None:
     trace = read_trace(path, processes=1)
     if case.device != "cpu" and len(trace.device) == 0:
         case.warnings.append(
-            "The trace holds no GPU work. Either the step runs on the CPU, or CUPTI could not "
+            "The trace holds no GPU work. Either the step launches none, or CUPTI could not "
             "start: record with KINETO_LOG_LEVEL=2 to see its messages."
         )

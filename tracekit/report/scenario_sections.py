@@ -81,7 +81,10 @@ def _step_columns() -> dict[str, _Cell]:
 
 def _phase_columns(rows: list[_Row], *, with_update: bool) -> dict[str, _Cell]:
     def phase(name: str) -> _Cell:
-        return _timing(lambda timing: units.spread(timing.phase_us.get(name)))
+        # A step with a single phase would only repeat its own time.
+        return _timing(
+            lambda t: units.spread(t.phase_us.get(name)) if len(t.phase_us) > 1 else None
+        )
 
     timed = {name for _, trace in rows if trace.timing for name in trace.timing.phase_us}
     shown = [name for name in PHASES[:-1] if name in timed] + sorted(timed - {*PHASES, UPDATE})

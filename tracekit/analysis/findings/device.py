@@ -7,6 +7,7 @@ import numpy as np
 from tracekit.analysis.findings.evidence import Evidence, Finding
 from tracekit.analysis.kernel_names import KernelClass, short_name, uses_tensor_cores
 from tracekit.trace import arrays
+from tracekit.wording import shortened
 
 _FIRST_WITH_TENSOR_CORES = (7, 0)
 # Against plain float32, the data sheets give Tensor Cores at least four times the rate.
@@ -67,6 +68,6 @@ def no_tensor_cores(evidence: Evidence) -> Finding | None:
         spent * _TENSOR_CORE_GAIN,
         0.1,
         f"Matrix products and convolutions run without Tensor Cores for {evidence.amount(spent)}, "
-        f"most in {short_name(trace.names[by_name.argmax()])}.",
+        f"most in {shortened(short_name(trace.names[by_name.argmax()]), 48)}.",
         'Use torch.autocast, or from Ampere on torch.set_float32_matmul_precision("high").',
     )

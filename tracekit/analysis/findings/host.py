@@ -56,7 +56,7 @@ def launch_bound(evidence: Evidence) -> Finding | None:
         "launch-bound",
         lost,
         0.3,
-        f"The device waits {evidence.amount(lost)} for launches: half of its "
+        f"The device waits for launches {lost / evidence.recorded_ns:.0%} of the time: half of its "
         f"{counted(len(kernels), 'kernel')} take {duration(typical / 1000)} or less.",
         'Launch fewer, larger kernels: a bigger batch, torch.compile(mode="reduce-overhead") '
         "or CUDA graphs.",
@@ -100,7 +100,7 @@ def optimizer_heavy(evidence: Evidence) -> Finding | None:
     return evidence.finding(
         "optimizer-heavy",
         spent,
-        0.4 if batched else 0.25,
+        0.3 if batched else 0.25,
         f"The optimizer takes {evidence.amount(spent)}"
         + ("." if batched else ", updating one tensor at a time."),
         "Pass fused=True to the optimizer, or take fewer optimizer steps with a larger batch.",
