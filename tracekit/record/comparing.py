@@ -25,7 +25,7 @@ from tracekit.wording import counted
 
 _TRACED_STEPS = 5
 _PATIENCE_SECONDS = 180
-_FURTHER_TRACES = 9
+_FURTHER_TRACES = 7
 _TRACING_SECONDS = 40
 
 Entry = tuple[Contender, PlannedCase]
@@ -84,11 +84,13 @@ def record_and_compare(before: str, after: str, request: Request) -> Comparison:
         changed = [case for case in comparison.cases if case.verdict in ("slower", "faster")]
         if stored or not changed:  # The best of several traces would not be a stored one's equal.
             return comparison
+        tracers = [script.tracer(scratch / "traces", stack) for script in live.values()]
         for case in changed:
             request.tell(f"{case.label}: {case.verdict}; tracing again to see why")
             wanted = case.scenario, case.params
             entries = next(e for e in cases if (e[1][1].scenario, e[1][1].params) == wanted)
-            _trace_further(entries, [sides[0], sides[1]], scratch / "traces")
+            again = [(tracer, e[1]) for tracer, e in zip(tracers, entries, strict=True)]
+            _trace_further(again, [sides[0], sides[1]])
         return compare()
 
 
@@ -149,13 +151,13 @@ def _time_case(
             return
 
 
-def _trace_further(entries: list[Entry], sides: list[Side], scratch: Path) -> None:
+def _trace_further(entries: list[Entry], sides: list[Side]) -> None:
     """One process's page faults or busy neighbour can outweigh the change in its trace."""
     deadline = time.monotonic() + _TRACING_SECONDS
     further: list[list[Measured]] = [[], []]
     for _ in range(_FURTHER_TRACES):
         for (script, case), traces in zip(entries, further, strict=True):
-            traces += script.trace_again(case, scratch).cases
+            traces += script.trace(case)
         if time.monotonic() > deadline:
             break
     for side, traces in zip(sides, further, strict=True):

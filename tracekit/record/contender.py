@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from tracekit.compare.matching import Identity
-from tracekit.compare.sides import Side, read_side, timed_processes
+from tracekit.compare.sides import Measured, Side, read_side, timed_processes
 from tracekit.compare.statistics import Process
 from tracekit.record.messages import Stopped
 from tracekit.record.options import Options
@@ -18,7 +19,10 @@ from tracekit.record.runner import open_recorder
 from tracekit.record.scripts import ScriptRecorder
 from tracekit.store.case import CASE_FILE, Case, read_stored
 from tracekit.store.discover import Skipped
-from tracekit.store.runs import RunWriter
+
+# glibc gives freed memory back, or not, by the luck of the heap's layout, which the profiler's own
+# allocations change. The page faults that follow are then blamed on innocent operators.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 class Contender:
@@ -73,15 +77,16 @@ class Contender:
     def processes(self, case: PlannedCase) -> list[Process]:
         return timed_processes(read_stored(self.recorder.folder_of(case) / CASE_FILE, Case))
 
-    def trace_again(self, case: PlannedCase, scratch: Path) -> Side:
-        """Trace a case into a run apart, which leaves the stored timings as they were."""
-        run, self.recorder.run = self.recorder.run, RunWriter.create(scratch, [case.name])
-        try:
-            with self._environment():
-                self.recorder.record(case)
-            return read_side(self.recorder.run.folder)
-        finally:
-            self.recorder.run = run
+    def tracer(self, folder: Path, stack: ExitStack) -> "Contender":
+        """The same script in a run apart, for further traces."""
+        script = replace(self._script, variables=_STEADY_HEAP | self._script.variables)
+        return Contender(self.name, script, folder, self.recorder.options, stack, self._tell)
+
+    def trace(self, case: PlannedCase) -> list[Measured]:
+        """Trace a case anew. Nothing, if that fails."""
+        with self._environment():
+            stopped = self.recorder.record(case)
+        return [] if stopped else read_side(self.recorder.folder_of(case)).cases
 
     def side(self, kept: bool) -> Side:
         cases = read_side(self.recorder.run.folder).cases if self._timed else []
