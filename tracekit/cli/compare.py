@@ -1,7 +1,6 @@
 """`tracekit compare`."""
 
 import math
-import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,14 +8,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracekit.cli import output as out
-from tracekit.cli.record import _settings, _WithScriptArguments
+from tracekit.cli.recording import (
+    COUNT,
+    WithScriptArguments,
+    ending_tidily,
+    given,
+    recording_options,
+)
 from tracekit.report.escape import printable
 
 if TYPE_CHECKING:
     from tracekit.compare import Comparison
 
 REGRESSION = 3
-_COUNT = click.IntRange(min=1)
 
 
 def _percent(ctx: object, option: object, text: str | None) -> float | None:
@@ -31,7 +35,7 @@ def _percent(ctx: object, option: object, text: str | None) -> float | None:
     return percent
 
 
-@click.command("compare", cls=_WithScriptArguments)
+@click.command("compare", cls=WithScriptArguments)
 @click.argument("before")
 @click.argument("after")
 @out.format_option
@@ -58,7 +62,7 @@ def _percent(ctx: object, option: object, text: str | None) -> float | None:
 @click.option(
     "--processes",
     metavar="N",
-    type=_COUNT,
+    type=COUNT,
     help="Time scripts in N processes each.  [default: 6, and up to 48 until it is settled]",
 )
 @click.option(
@@ -67,26 +71,8 @@ def _percent(ctx: object, option: object, text: str | None) -> float | None:
     type=click.Path(file_okay=False, path_type=Path),
     help="Keep the scripts' runs, in FOLDER/before and FOLDER/after.",
 )
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), help="As for record.")
-@click.option("--size", type=click.Choice(["small", "full"]), help="As for record.")
-@click.option(
-    "--set",
-    "settings",
-    metavar="NAME=VALUE",
-    multiple=True,
-    callback=_settings,
-    help="As for record.",
-)
-@click.option("--scenario", "scenarios", metavar="NAME", multiple=True, help="As for record.")
-@click.option("--warmups", metavar="N", type=_COUNT, help="As for record.")
-@click.option("--samples", metavar="N", type=_COUNT, help="As for record.")
-@click.option("--steps", metavar="N", type=_COUNT, help="Steps to trace.  [default: 5]")
-@click.option(
-    "--time-limit",
-    metavar="SECONDS",
-    type=click.FloatRange(min=0, min_open=True, max=10**7),
-    help="Stop a process that takes longer.",
-)
+@recording_options
+@click.option("--steps", metavar="N", type=COUNT, help="Steps to trace.  [default: 5]")
 def command(
     before: str,
     after: str,
@@ -111,21 +97,15 @@ def command(
     form = out.chosen_format(form, output)
     out.refuse_overwriting(output, [before, after])
     request = Request(
-        choices={name: value for name, value in choices.items() if value},
+        choices=given(choices),
         processes=processes,
         keep=keep,
         tolerance=tolerance / 100,
         fail_above=fail_above,
         tell=lambda text: click.echo("\n".join(map(printable, text.split("\n"))), err=True),
     )
-    # Leaving by an exception stops the workers and removes the scratch files on the way.
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
+    with ending_tidily("Interrupted."):
         comparison = record_and_compare(before, after, request)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     read = [side.path for case in comparison.cases for side in (case.before, case.after)]
     out.refuse_overwriting(output, filter(None, read))
     out.emit(_render(comparison, form, top, table), output)

@@ -25,7 +25,9 @@ class _Numbers:
         for part in text.split(","):
             found = _NUMBERS.fullmatch(part.strip())
             if not found or int(found[1]) > int(found[2] or found[1]):
-                raise ValueError(f"{text!r} is not a list of numbers and ranges, such as 0,3-5.")
+                raise click.BadParameter(
+                    f"{text!r} is not a list of numbers and ranges, such as 0,3-5."
+                )
             self._ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
 
     def __contains__(self, number: object) -> bool:

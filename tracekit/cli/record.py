@@ -1,10 +1,9 @@
 """`tracekit record`."""
 
 import shlex
-import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracekit.cli.output import tell, width
+from tracekit.cli.recording import (
+    COUNT,
+    WithScriptArguments,
+    ending_tidily,
+    given,
+    recording_options,
+)
 from tracekit.errors import TracekitError, UsageError
 from tracekit.report.escape import printable
 from tracekit.wording import counted
@@ -22,28 +28,8 @@ if TYPE_CHECKING:
     from tracekit.record.recorder import Recorder
     from tracekit.record.scripts import ScriptRecorder
 
-_COUNT = click.IntRange(min=1)
 
-
-class _WithScriptArguments(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        rest = super().parse_args(ctx, args[:split])
-        ctx.params["arguments"] = tuple(args[split + 1 :])
-        return rest
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- SCRIPT_ARGS]"]
-
-
-def _settings(ctx: object, option: object, texts: Sequence[str]) -> tuple[tuple[str, str], ...]:
-    parts = [text.partition("=") for text in texts]
-    if not all(name and equals for name, equals, _ in parts):
-        raise click.BadParameter("write it as NAME=VALUE.")
-    return tuple((name, value) for name, _, value in parts)
-
-
-@click.command("record", cls=_WithScriptArguments)
+@click.command("record", cls=WithScriptArguments)
 @click.argument(
     "scripts",
     metavar="SCRIPT...",
@@ -57,38 +43,11 @@ def _settings(ctx: object, option: object, texts: Sequence[str]) -> tuple[tuple[
     default="traces",
     help="Where runs are kept.  [default: traces]",
 )
+@recording_options
 @click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"]),
-    default="auto",
-    help="auto takes CUDA when there is a GPU.",
+    "--processes", metavar="N", type=COUNT, default=1, help="Time each case in N processes."
 )
-@click.option(
-    "--size", type=click.Choice(["small", "full"]), help="[default: full on a GPU, else small]"
-)
-@click.option(
-    "--set",
-    "settings",
-    metavar="NAME=VALUE",
-    multiple=True,
-    callback=_settings,
-    help="Override a constant or narrow an axis.",
-)
-@click.option(
-    "--scenario", "scenarios", metavar="NAME", multiple=True, help="Record only this scenario."
-)
-@click.option(
-    "--processes", metavar="N", type=_COUNT, default=1, help="Time each case in N processes."
-)
-@click.option("--warmups", metavar="N", type=_COUNT, help="Steps to run before measuring.")
-@click.option("--samples", metavar="N", type=_COUNT, help="Timings to take in each process.")
-@click.option("--steps", metavar="N", type=_COUNT, default=3, help="Steps to trace.  [default: 3]")
-@click.option(
-    "--time-limit",
-    metavar="SECONDS",
-    type=click.FloatRange(min=0, min_open=True, max=10**7),
-    help="Stop a case that takes longer.",
-)
+@click.option("--steps", metavar="N", type=COUNT, default=3, help="Steps to trace.  [default: 3]")
 @click.option("--stop-early", is_flag=True, help="End an unmodified script once it is recorded.")
 def command(scripts: Sequence[Path], out: Path, processes: int, **choices: Any) -> None:
     """Time and trace scenarios, or an unmodified script.
@@ -99,8 +58,8 @@ def command(scripts: Sequence[Path], out: Path, processes: int, **choices: Any) 
     from tracekit.record.options import Options
     from tracekit.record.runner import check_choices, open_recorder, script_folders
 
-    options = Options(**choices)
-    with _ending_tidily(), ExitStack() as stack:
+    options = Options(**given(choices))
+    with ending_tidily("Interrupted. The cases that had finished are kept."), ExitStack() as stack:
         recorders = [
             stack.enter_context(open_recorder(script, out / name, options))
             for script, name in script_folders(scripts).items()
@@ -150,19 +109,6 @@ def _record_all(recorders: list["Recorder"], processes: int, out: Path) -> int:
             _tell(f"Error: {counted(failures, 'case')} failed; see above.")
     team.wait_for_all()
     return script_code or int(failures > 0)
-
-
-@contextmanager
-def _ending_tidily() -> Iterator[None]:
-    """Turn Ctrl-C and SIGTERM into an exit that stops the workers on its way."""
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    except KeyboardInterrupt:
-        click.echo("\nInterrupted. The cases that had finished are kept.", err=True)
-        sys.exit(128 + signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _tell(text: str) -> None:
