@@ -1,8 +1,8 @@
 """`tracekit.load`: a summary whose tables are pandas DataFrames."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -12,24 +12,26 @@ from tracekit.analysis.hardware import Peaks
 from tracekit.api import Options, cache, combine
 from tracekit.api.reduce import Reduced, reduce_all
 from tracekit.api.summary import Analysed
-from tracekit.api.tables import TABLES, table
+from tracekit.api.tables import TABLES, columns, table
 from tracekit.errors import FileError, TracekitError
 from tracekit.report import blocks, text
 from tracekit.store.discover import Found, Skipped, discover
+from tracekit.store.files import Location
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
 def load(
-    *paths: str | os.PathLike[str],
+    *paths: Location | Iterable[Location],
     all_runs: bool = False,
     peak_tflops: float | None = None,
     peak_gbps: float | None = None,
     scheduler: str | None = None,
 ) -> "Loaded":
     """Read traces, folders or URLs. Raises if none can be read; `skipped` lists the others."""
-    found = discover([os.fspath(path) for path in paths], all_runs=all_runs)
+    flat = [p for path in paths for p in ([path] if isinstance(path, str | Path) else path)]
+    found = discover(flat, all_runs=all_runs)
     options = Options(by_shape=True, peaks=Peaks(peak_tflops, peak_gbps))
     if scheduler:
         results = reduce_all(found.sources, options, for_job=True, scheduler=scheduler)
@@ -59,7 +61,7 @@ class Loaded:
     def __getattr__(self, name: str) -> "DataFrame":
         if name not in TABLES:
             raise AttributeError(f"No table {name!r}. There are: {', '.join(self.tables)}.")
-        return _frame(table(self._summary, name))
+        return _frame(table(self._summary, name), columns(name))
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *self.tables})
@@ -67,16 +69,16 @@ class Loaded:
     def __len__(self) -> int:
         return len(self._read)
 
-    def __getitem__(self, index: int) -> "Loaded":
-        source, result = self._read[index]
-        return Loaded(Found([source]), [result])
+    def __getitem__(self, index: int | slice) -> "Loaded":
+        chosen = self._read[index] if isinstance(index, slice) else [self._read[index]]
+        return Loaded(Found([source for source, _ in chosen]), [result for _, result in chosen])
 
     def __iter__(self) -> Iterator["Loaded"]:
         return (self[index] for index in range(len(self)))
 
     @property
     def skipped(self) -> "DataFrame":
-        return _frame(msgspec.to_builtins(self._summary.skipped))
+        return _frame(msgspec.to_builtins(self._summary.skipped), Skipped.__struct_fields__)
 
     @cached_property
     def events(self) -> "DataFrame":
@@ -119,10 +121,10 @@ class Loaded:
         return blocks.as_html(text.problems(self._summary) + text.report(self._summary))
 
 
-def _frame(rows: list[dict[str, Any]]) -> "DataFrame":
+def _frame(rows: list[dict[str, Any]], if_empty: Iterable[str]) -> "DataFrame":
     import pandas as pd
 
-    frame = pd.DataFrame(rows)
+    frame = pd.DataFrame(rows, columns=None if rows else list(if_empty))
     # A column that is unknown throughout would otherwise hold objects, and refuse arithmetic.
     unknown = [name for name in frame if str(name).endswith("_us") and frame[name].isna().all()]
     return frame.astype(dict.fromkeys(unknown, float))

@@ -107,6 +107,40 @@ def test_backward_work_goes_to_the_module_that_made_it(traced, reentrant):
     assert in_backward <= trace["phases"]["backward"]["host_us"] + 0.01
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_outside_module_calls_is_not_backward(traced, reentrant):
+    class Square(nn.Module):
+        def forward(self, x):
+            return checkpoint(lambda x: torch.mm(x, x).tanh(), x, use_reentrant=reentrant)
+
+    module, x = Square(), torch.randn(8, 8, requires_grad=True)
+    options = {"with_stack": True, "record_shapes": True}
+    row = traced(lambda: module(x).sum().backward(), steps=1, **options)[1]["modules"][0]
+    assert row["backward_flops"] == pytest.approx(2 * 2 * 8**3, abs=3 * 8**2)
+    assert row["recompute_host_us"] > 0
+
+
+def test_flops_that_cannot_be_counted_are_unknown(traced):
+    lstm, x = nn.LSTM(8, 8), torch.randn(4, 2, 8)
+    _, trace = traced(lambda: lstm(x), steps=1, with_stack=True, record_shapes=True)
+    fused = any("rnn" in name for name in trace["efficiency_uncounted"])
+    flops = trace["modules"][0]["forward_flops"]
+    assert flops is None if fused else flops >= 2 * 8 * 2 * 8 * 32
+
+
+def test_batches_that_lengthen_are_no_leak(traced):
+    last, rows = {}, iter([100, 200, 260, 400])
+    _, trace = traced(lambda: last.update(output=torch.ones(next(rows), 1024)), profile_memory=True)
+    assert trace["findings"] == []
+
+
+def test_a_second_function_compiled_once_is_no_recompilation(traced):
+    torch.compiler.reset()
+    first, second = (torch.compile(f, backend="eager") for f in (lambda x: x + 1, lambda x: x * 2))
+    calls = iter([first, first, first, second])
+    assert traced(lambda: next(calls)(torch.ones(2)))[1]["findings"] == []
+
+
 def test_what_the_peak_is_made_of(traced):
     """Two 1 MiB weights. At the second gradient, only the input's activation is still needed."""
     weights = [torch.randn(512, 512, requires_grad=True) for _ in range(2)]

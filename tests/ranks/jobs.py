@@ -5,14 +5,16 @@ from tests.build import AUTOGRAD, Builder
 ELEMENTS, TRANSFER = 1_000_000, 2000
 
 
-def rank_trace(rank, world_size, *, slow=None, delay=5000, on="device", skew=0, steps=(1, 2, 3)):
+def rank_trace(
+    rank, world_size, *, slow=None, also=None, delay=5000, on="device", skew=0, steps=(1, 2, 3)
+):
     """Forward takes 3 ms and backward 6 ms on the device; the `slow` rank takes `delay` longer."""
     trace = Builder(10**9 + skew, distributedInfo={"rank": rank, "world_size": world_size})
     period = 12_000 + delay * (slow is not None)
     for index, number in enumerate(steps):
         t = index * period
         trace.step(number, t, period)
-        lost = delay * (rank == slow)
+        lost = delay * (rank in (slow, also))
         if on == "host" and lost:
             trace.annotation("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", t, lost)
         start = t + lost * (on == "host")

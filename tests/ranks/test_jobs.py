@@ -1,5 +1,6 @@
 import pytest
 
+from tests.build import Builder
 from tests.ranks.jobs import ELEMENTS, TRANSFER, rank_trace, write_job
 from tracekit.api import summarize
 from tracekit.report.text import render
@@ -32,6 +33,33 @@ def test_the_straggler_is_the_rank_with_the_shortest_collectives(tmp_path):
 def test_a_straggler_that_loses_its_time_on_the_host(tmp_path):
     job = only_job(write_job(tmp_path, 2, slow=0, on="host"))
     assert (job.straggler, job.lateness.clock, job.lateness.phase) == (0, "host", "data")
+
+
+def test_several_late_ranks_are_all_named(tmp_path):
+    job = only_job(write_job(tmp_path, 3, slow=1, also=2))
+    assert (job.straggler, job.also_late) == (2, [1])
+
+
+def test_a_profiler_that_starts_late_makes_no_straggler(tmp_path):
+    for rank, arrival in enumerate([100, 300_000]):
+        trace = Builder(distributedInfo={"rank": rank, "world_size": 2})
+        trace.op("aten::mm", arrival - 100, 90)
+        trace.annotation("gloo:all_reduce", arrival, 301_000 - arrival, tid=7)
+        trace.write(tmp_path / f"{rank}.json")
+    assert only_job(tmp_path).straggler is None
+
+
+def test_waiting_for_gloo_does_not_hide_the_stragglers_phase(tmp_path):
+    for rank, forward in enumerate([1000, 41_000]):
+        trace = Builder(distributedInfo={"rank": rank, "world_size": 2})
+        for t in range(0, 150_000, 50_000):
+            trace.step(t, t, 50_000)
+            trace.op("aten::mm", t, forward)
+            trace.annotation("gloo:all_reduce", t + forward, 45_000 - forward, tid=7)
+            trace.op("reducer::copy_bucket_to_grad", t + 45_000, 10)
+        trace.write(tmp_path / f"{rank}.json")
+    late = only_job(tmp_path).lateness
+    assert (late.phase, late.operator_excess_us) == ("forward", {"aten::mm": 40_000})
 
 
 def test_an_even_job_has_no_straggler(tmp_path):

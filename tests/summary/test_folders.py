@@ -1,10 +1,13 @@
 import json
+import os
+import sys
 
 import pytest
 
 from tests.build import training
 from tests.summary.runs import write_run
 from tracekit.api import summarize
+from tracekit.report.data import as_json
 from tracekit.report.text import render
 
 
@@ -79,11 +82,25 @@ def test_other_json_hidden_files_and_link_loops_are_passed_over(tmp_path):
     assert (len(summary.traces), len(summary.skipped), summary.failed) == (1, 2, False)
 
 
+def test_another_tools_case_file_hides_no_trace(tmp_path):
+    paths = [training().write(tmp_path / f"host.{n}.pt.trace.json") for n in range(3)]
+    (tmp_path / "case.json").write_text('{"name": "mine"}')
+    for summary in (summarize([tmp_path]), summarize(paths)):
+        assert (len(summary.traces), summary.failed) == (3, False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_file_name_that_is_not_utf_8(tmp_path):
+    training().write(tmp_path / os.fsdecode(b"caf\xe9.json"))
+    assert json.loads(as_json(summarize([tmp_path])))["traces"][0]["label"] == r"caf\xe9.json"
+
+
 def test_many_files_give_the_same_on_several_cores(tmp_path, monkeypatch):
     for index in range(20):
         training(1 + index % 3).write(tmp_path / f"t{index}.json")
-    monkeypatch.setattr("tracekit.api.pool.usable_processes", lambda: 2)
+    monkeypatch.setattr("tracekit.api.pool.cores", lambda: 2)
+    monkeypatch.setattr("tracekit.api.pool.can_fork", lambda: sys.platform == "linux")
     pooled = summarize([tmp_path])
-    monkeypatch.setattr("tracekit.api.pool.usable_processes", lambda: 1)
+    monkeypatch.setattr("tracekit.api.pool.cores", lambda: 1)
     assert pooled == summarize([tmp_path])
     assert [trace.steps for trace in pooled.traces[:4]] == [1, 2, 3, 1]

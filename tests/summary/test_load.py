@@ -6,6 +6,7 @@ import tracekit
 from tests.build import MIB, summary_of, training
 from tests.summary.runs import write_run
 from tracekit.api import cache
+from tracekit.api.tables import columns
 from tracekit.errors import TracekitError
 
 
@@ -18,6 +19,13 @@ def test_tables_are_data_frames_with_the_figures_of_the_json(tmp_path):
     assert loaded.to_dict()["traces"] == [summary_of(path, by_shape=True)]
     with pytest.raises(AttributeError, match="operators"):
         _ = loaded.operator
+
+
+def test_empty_tables_have_the_columns_of_full_ones(tmp_path):
+    loaded = tracekit.load([write_run(tmp_path / "run")])
+    assert loaded.findings.id.empty
+    for name in ("operators", "samples", "steps", "kernels", "idle", "blocks"):
+        assert set(columns(name)) - {"input_shapes"} == set(getattr(loaded[:2], name))
 
 
 def test_events_link_to_their_parents_across_a_folder(tmp_path):

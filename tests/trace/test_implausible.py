@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.build import AUTOGRAD, MIB, Builder, by_name, figures, training
+from tests.build import AUTOGRAD, MIB, NODE, Builder, by_name, figures, training
 
 
 def without(trace, unwanted):
@@ -56,7 +56,7 @@ def test_launches_during_graph_capture_run_nothing(summarized):
     "damage",
     [
         *({"dur": duration} for duration in (None, -5, 2_000_000, 1.8e16)),
-        *({"ts": start} for start in (None, 0, 1.7e15, 1e300)),
+        *({"ts": start} for start in (None, 0, 1.1e9, 1.7e15, 1e300)),
         {"ts": 0, "dur": 0},
     ],
     ids=str,
@@ -73,10 +73,11 @@ def test_a_kernel_with_an_impossible_time_is_left_out(summarized, damage):
     assert summary["device"]["total_us"] == summary["device"]["busy_us"] == 700
 
 
-def test_a_last_kernel_that_outlasts_the_recording(summarized):
+@pytest.mark.parametrize(("marker", "duration"), [("Record Window End", 5000), ("other", 2e6)])
+def test_a_last_kernel_that_outlasts_the_recording(summarized, marker, duration):
     trace = training()
-    trace.events.append({"ph": "i", "name": "Record Window End", "ts": trace.origin + 2100})
-    [event for event in trace.events if event["name"] == "update"][-1]["dur"] = 10**6
+    trace.events.append({"ph": "i", "name": marker, "ts": trace.origin + 2100})
+    [event for event in trace.events if event["name"] == "update"][-1]["dur"] = duration
     summary = summarized(trace)
     assert "update" in summary["warnings"][0]
     assert summary["device"]["total_us"] == 750
@@ -117,6 +118,30 @@ def test_an_operator_that_crosses_steps_is_left_out(summarized):
     summary = summarized(trace)
     assert figures(summary) == figures(summarized(training()))
     assert "aten::item" in summary["warnings"][0]
+
+
+@pytest.mark.parametrize(("name", "duration"), [("aten::mm", 5e6), (NODE + "AddmmBackward0", 1200)])
+def test_so_is_one_on_autograds_thread(summarized, name, duration):
+    trace = training()
+    trace.named(name)["dur"] = duration
+    summary = summarized(trace)
+    assert summary["backward_forward"]["device"] == 2.5
+    assert summary["phases"]["forward"]["host_us"] == 600
+    assert summary["phases"]["backward"]["host_us"] == pytest.approx(800, abs=2)
+    assert name in summary["warnings"][0]
+
+
+def test_an_operator_dated_0_does_not_stretch_the_recording(summarized):
+    trace = without(training(), lambda event: "ProfilerStep" in event["name"])
+    trace.named("aten::linear")["ts"] = 0
+    summary = summarized(trace)
+    assert summary["recorded_us"] < 2000
+    assert "aten::linear" in summary["warnings"][0]
+
+
+def test_kernels_without_any_launch_have_no_phase(summarized):
+    phases = summarized(without(training(), lambda event: event["cat"] == "cuda_runtime"))["phases"]
+    assert (phases["forward"]["device_us"], phases["other"]["device_us"]) == (None, 800)
 
 
 def test_an_optimizer_span_that_runs_into_the_next_step_is_cut(summarized):

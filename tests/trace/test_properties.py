@@ -89,7 +89,7 @@ def test_order_layout_and_piece_size_change_nothing(summarized, monkeypatch, see
     rng.shuffle(trace.events)
     monkeypatch.setattr(scan, "PIECE_BYTES", rng.choice([1, 200, 5000]))
     monkeypatch.setattr(parallel, "BYTES_PER_PROCESS", 1000)
-    monkeypatch.setattr("tracekit.trace.read.usable_processes", lambda: 1 + seed % 3)
+    monkeypatch.setattr("tracekit.trace.read.cores", lambda: 1 + seed % 3)
     layout = {"indent": rng.choice([None, 0, 3]), "sort_keys": rng.random() < 0.5}
     assert figures(summarized(json.dumps({"traceEvents": trace.events}, **layout))) == figures(
         expected
@@ -105,6 +105,6 @@ def test_self_times_are_never_negative_and_device_time_is_conserved(summarized, 
     total = sum(event["dur"] for event in trace.events if event["cat"] == "kernel")
     assert device["total_us"] == total
     assert sum(row["self_device_us"] for row in rows) + device["unattributed_us"] == total
-    assert sum(phase["device_us"] for phase in summary["phases"].values()) == total
+    assert sum(phase["device_us"] or 0 for phase in summary["phases"].values()) == total
     assert sum(kernel["total_us"] for kernel in summary["kernels"]) == total
     assert sum(device["idle_by_cause_us"].values()) == device["span_us"] - device["busy_us"]

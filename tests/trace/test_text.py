@@ -3,12 +3,13 @@
 import codecs
 import gzip
 import json
+import sys
 
 import pytest
 
 from tests.build import Builder, by_name, figures, summary_of, training
 from tracekit.errors import FileError, NotATraceError
-from tracekit.trace import limits, parallel, scan
+from tracekit.trace import helpers, limits, parallel, scan
 from tracekit.trace.read import read_trace
 
 
@@ -150,8 +151,21 @@ SAVED = {
 def test_files_as_users_save_them(summarized, pieces, monkeypatch, save, processes):
     clean = summarized(training(4))
     monkeypatch.setattr(parallel, "BYTES_PER_PROCESS", 500)
-    monkeypatch.setattr("tracekit.trace.read.usable_processes", lambda: processes)
+    monkeypatch.setattr("tracekit.trace.read.cores", lambda: processes)
     assert summarized(save(training(4).text().encode())) == clean
+
+
+@pytest.mark.parametrize("forking", [sys.platform == "linux", False])
+def test_helpers_do_their_share_however_they_are_started(tmp_path, monkeypatch, forking):
+    path = training(8).write(tmp_path / "t.json.gz")
+    alone, decode, here = summary_of(path), parallel._decode, []
+    monkeypatch.setattr(helpers, "can_fork", lambda: forking)
+    for size in ("BYTES_PER_PROCESS", "BYTES_PER_NEW_INTERPRETER"):
+        monkeypatch.setattr(parallel, size, 500)
+    monkeypatch.setattr("tracekit.trace.read.cores", lambda: 3)
+    monkeypatch.setattr(parallel, "_decode", lambda *args: here.append(args[1]) or decode(*args))
+    assert summary_of(path) == alone
+    assert len(here) == 1
 
 
 def test_odd_file_names(tmp_path):

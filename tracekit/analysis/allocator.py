@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -20,8 +21,18 @@ class Ledger:
     rows: Array
     time: Array
     size: Array
+    address: Array
     level: Array
     baseline: int | None
+
+    @cached_property
+    def successor(self) -> Array:
+        """The position of the next event at each one's address, or else the number of events."""
+        order = np.argsort(self.address, kind="stable")
+        same = self.address[order[1:]] == self.address[order[:-1]]
+        successor = np.full(len(order), len(order))
+        successor[order[:-1][same]] = order[1:][same]
+        return successor
 
     @property
     def peak_position(self) -> int:
@@ -51,10 +62,9 @@ def ledgers(trace: Trace) -> list[Ledger]:
         if device == "cpu":
             rows = rows[~_shared_memory(memory.size[rows], memory.allocated[rows])]
         time, size, level = memory.start[rows], memory.size[rows], memory.allocated[rows]
-        if has_totals.any() and len(rows):
-            found.append(Ledger(device, rows, time, size, level, _baseline(time, size, level)))
-        else:
-            found.append(Ledger(device, rows, time, size, np.cumsum(size), None))
+        baseline = _baseline(time, size, level) if has_totals.any() and len(rows) else None
+        level = np.cumsum(size) if baseline is None else level
+        found.append(Ledger(device, rows, time, size, memory.address[rows], level, baseline))
     return found
 
 

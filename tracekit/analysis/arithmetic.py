@@ -11,6 +11,10 @@ import numpy as np
 
 Shape = list[int]
 
+# FLOPs for each element, by convention.
+NORMALIZATION = 5
+NORMALIZATION_BACKWARD = 8
+
 # Operators give C++ names, and collectives torch's own.
 _ITEM_BYTES = {
     8: ("double", "long", "long int", "c10::complex<float>", "Double", "Long"),
@@ -113,8 +117,24 @@ def _element_wise(call: _Call) -> Work:
     return call.work("element-wise", made, 0, made)
 
 
-_FORMULAS: list[tuple[str, Callable[[_Call], Work]]] = [
+def _normalization(call: _Call) -> Work:
+    """Normalizations and softmax read and write their input's size, with a few passes over it."""
+    made = prod(call.shapes[0])
+    backward = "backward" in call.name and "softmax" not in call.name
+    return call.work(
+        "element-wise", made * (NORMALIZATION_BACKWARD if backward else NORMALIZATION), 0, made
+    )
+
+
+def _uncountable(call: _Call) -> None:
+    """Fused matrix products whose shapes do not tell the work."""
+
+
+_FORMULAS: list[tuple[str, Callable[[_Call], Work | None]]] = [
+    (r"(mkldnn|_cudnn|miopen)_rnn.*|.*grouped_mm|_weight_int\dpack_mm.*|addbmm", _uncountable),
     ("mm|bmm|addmm|baddbmm|mv|addmv|dot|_scaled_mm|_int_mm", _matrix_product),
+    (r"(native|cudnn|miopen)_(batch|layer|group)_norm(_backward)?", _normalization),
+    (r"_(log_)?softmax(_backward_data)?", _normalization),
     ("convolution", _convolution),
     ("convolution_backward", _convolution_backward),
     (r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?", _attention),
@@ -124,7 +144,7 @@ _FORMULAS: list[tuple[str, Callable[[_Call], Work]]] = [
 
 
 @lru_cache(maxsize=4096)
-def formula(name: str) -> Callable[[_Call], Work] | None:
+def formula(name: str) -> Callable[[_Call], Work | None] | None:
     return next((f for pattern, f in _FORMULAS if re.fullmatch(f"aten::(?:{pattern})", name)), None)
 
 
@@ -138,4 +158,4 @@ def work_of(name: str, detail: dict[str, Any]) -> Work | None:
         work = count(_Call(name.removeprefix("aten::"), *arguments))
     except (ValueError, IndexError, TypeError, ZeroDivisionError):
         return None
-    return work if 0 < work.bytes < 1 << 62 and 0 <= work.flops < 1 << 62 else None
+    return work if work and 0 < work.bytes < 1 << 62 and 0 <= work.flops < 1 << 62 else None

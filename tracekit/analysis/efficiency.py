@@ -45,11 +45,12 @@ class Counted:
     kinds: list[tuple[str, str, Work] | None]
 
     def flops(self, host_rows: int) -> Array:
-        each = np.array([kind[2].flops if kind else 0 for kind in self.kinds], float)
+        """Each host row's FLOPs, NaN where they could not be counted."""
+        each = np.array([kind[2].flops if kind else np.nan for kind in self.kinds], float)
         return np.bincount(self.rows, each[self.kind], host_rows)
 
     def uncounted(self, trace: Trace) -> dict[str, int]:
-        """Calls whose arguments were not recorded fully enough, by operator."""
+        """Calls that lack a formula or arguments, by operator."""
         missing = np.array([kind is None for kind in self.kinds], bool)[self.kind]
         calls = np.bincount(trace.host.name[self.rows[missing]])
         return {trace.names[name]: int(calls[name]) for name in arrays.largest(calls)}

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from tracekit.errors import UsageError
+
 # TFLOP/s in float32, TF32, 16-bit and 8-bit floats, then memory GB/s. The first match wins.
 _PEAKS: dict[str, tuple[float | None, ...]] = {
     r"V100.*PCIE": (14, None, 112, None, 900),
@@ -28,6 +30,10 @@ class Peaks:
 
     tflops: float | None = None
     gbps: float | None = None
+
+    def __post_init__(self) -> None:
+        if not all(value is None or value > 0 for value in (self.tflops, self.gbps)):
+            raise UsageError("A device's peak TFLOP/s and GB/s must be above 0.")
 
     def rates(self, gpu: str, dtype: str, tensor_cores: bool) -> tuple[float | None, float | None]:
         """The most FLOP/s for this type, and the most bytes/s."""

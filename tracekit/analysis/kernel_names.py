@@ -24,7 +24,7 @@ _NCCL = re.compile("nccl|rccl|msccl")
 # These are tried in order on the function's own name, as template arguments mislead.
 _CLASSES = [
     (KernelClass.COLLECTIVE, "all_?reduce|all_?gather|reduce_?scatter|cross_device_reduce"),
-    (KernelClass.ATTENTION, "flash|fmha|attention|attn|sdpa"),
+    (KernelClass.ATTENTION, "flash_(fwd|bwd)|fmha|attention|attn|sdpa"),
     (
         KernelClass.CONVOLUTION,
         "conv(?!ert)|fprop|dgrad|wgrad|winograd|scudnn|[hs]\\d+cudnn|^igemm_",
@@ -40,7 +40,7 @@ _CLASSES = [
     ),
 ]
 _TENSOR_CORES = re.compile(
-    r"[hsi](?:884|1688|16816|16832|8816)|[hiwgux]mma|tensorop|tensor\d+x|nvjet|tf32|_MI\d+x|flash|fmha"
+    r"[hsi](?:884|1688|16816|16832|8816)|[hiwgux]mma|tensorop|tensor\d+x|nvjet|tf32|_MI\d+x|flash_(?:fwd|bwd)|FlashAttn|fmha"
     r"|xdl|^igemm_.*_gtcx|cutlass_cudnn.*TensorOp"
 )
 _NO_TENSOR_CORES = re.compile(r"ffma|simt|[sch]gemm|scudnn|gemv|gemmSN|gemmk1|[dw]grad\w*_engine")

@@ -9,7 +9,7 @@ from tracekit.analysis.module_tree import ModuleTree
 from tracekit.analysis.peak import Block, Place, composition, places
 from tracekit.analysis.timing import UPDATE
 from tracekit.store.case import Case
-from tracekit.trace.arrays import Intervals, at
+from tracekit.trace.arrays import Array, Intervals, at
 
 _MOST_FAILURES = 10
 
@@ -24,7 +24,10 @@ class Failure(Place, kw_only=True):
 
 class Memory(Struct, kw_only=True):
     """`complete` is false where the totals miss what was allocated before profiling began, which
-    leaves `growth_bytes`, the peak over the baseline, as the figure to trust."""
+    leaves `growth_bytes`, the peak over the baseline, as the figure to trust.
+
+    `never_freed_bytes` were allocated between the first step and the last, and outlived both.
+    """
 
     peak_allocated_bytes: int | None
     baseline_bytes: int | None
@@ -36,8 +39,14 @@ class Memory(Struct, kw_only=True):
     at_peak: dict[str, int] | None
     largest_blocks: list[Block]
     step_end_bytes: list[int]
+    never_freed_bytes: int | None
     out_of_memory_events: int
     out_of_memory: list[Failure]
+
+    @property
+    def inflated(self) -> bool:
+        """Whether the totals start from a count left over by earlier profiling."""
+        return not self.complete and bool(self.baseline_bytes)
 
 
 def memory_use(
@@ -46,8 +55,8 @@ def memory_use(
     """By device, accelerators first."""
     found = ledgers(events.trace)
     if case and case.held_bytes is not None and case.device not in events.trace.memory_devices:
-        # Steps that allocate nothing leave no event to read the total from.
-        found.append(Ledger(case.device, *[np.empty(0, np.int64)] * 4, case.held_bytes))
+        none = np.empty(0, np.int64)  # Steps that allocate nothing leave no total to read.
+        found.append(Ledger(case.device, none, none, none, none, none, case.held_bytes))
     found.sort(key=lambda ledger: ledger.device == "cpu")
     return {ledger.device: _of_device(events, tree, case, ledger) for ledger in found}
 
@@ -88,9 +97,17 @@ def _of_device(
         at_peak=roles,
         largest_blocks=blocks,
         step_end_bytes=ledger.level_at(step_ends).tolist() if seen else [],
+        never_freed_bytes=_never_freed(ledger, step_ends),
         out_of_memory_events=len(failed),
         out_of_memory=failures,
     )
+
+
+def _never_freed(ledger: Ledger, step_ends: Array) -> int | None:
+    if len(step_ends) < 3 or not ledger.address.any():
+        return None
+    between = (ledger.time >= step_ends[0]) & (ledger.time < step_ends[-2]) & (ledger.size > 0)
+    return int(ledger.size[between & (ledger.successor == len(ledger.time))].sum())
 
 
 def _phase_peaks(events: Attribution, ledger: Ledger) -> dict[str, int]:

@@ -12,6 +12,7 @@ from tracekit.trace.arrays import Array, at
 from tracekit.trace.table import Spans
 
 _FRAME_PREFIX = "nn.Module: "
+_MOST_NESTED_CHECKPOINTS = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class ModuleTree:
     call_recomputed: Array
     of_host: Array
     recomputed: Array
+    in_recomputed_call: Array
 
 
 def find_modules(events: Attribution) -> ModuleTree | None:
@@ -50,11 +52,27 @@ def find_modules(events: Attribution) -> ModuleTree | None:
     call = calls.containing(host.track, host.start)
     # A mark opens just inside the operator that wraps it, and must not claim that operator.
     call = np.where(at(end, call, 0) >= host.end, call, at(parent, call, -1))
-    recomputed = at(redone, call, False)
+    in_redone_call = at(redone, call, False)
     of_host = at(module, call, -1)
-    backward = np.flatnonzero((events.inferred_phase == BACKWARD) & ~recomputed)
-    of_host[backward] = at(of_host, _forward_operators(events)[backward], -1)
-    return ModuleTree(paths, above, calls, redone, of_host, recomputed)
+    backward = np.flatnonzero((events.inferred_phase == BACKWARD) & ~in_redone_call)
+    makers = _forward_operators(events)[backward]
+    # Under reentrant checkpointing a node's maker is itself inside a node, so that goes first.
+    for _ in range(_MOST_NESTED_CHECKPOINTS):
+        of_host[backward] = at(of_host, makers, -1)
+    recomputed = in_redone_call | _recomputed_operators(events)
+    return ModuleTree(paths, above, calls, redone, of_host, recomputed, in_redone_call)
+
+
+def _recomputed_operators(events: Attribution) -> Array:
+    """Torch numbers an operator only while it records gradients. Inside backward that means
+    recomputation, unless the backward pass is itself being differentiated."""
+    host = events.trace.host
+    in_backward = events.inferred_phase == BACKWARD
+    forward, node = events.trace.flows
+    top_level = np.isin(host.parent[node], host.outermost(events.is_node), kind="table")
+    if (in_backward[forward] & top_level).any():
+        return np.zeros(len(host), bool)
+    return host.within(in_backward & (host.sequence >= 0) & ~events.is_node)
 
 
 def _number(

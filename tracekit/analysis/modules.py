@@ -66,14 +66,17 @@ def modules(
     kernel_time = sum_by(device.launch[computing], device.duration[computing], len(host))
     own = {}
     for name, rows in passes.items():
-        own[f"{name}_host_us"] = sum_by(module, host.self_time * rows, count)
-        if name != "backward":  # A call's span also holds the Python between its operators.
+        # A call's span also holds the Python between its operators, so it stands in for them.
+        in_call = {"forward": tree.of_host >= 0, "recompute": tree.in_recomputed_call}.get(name)
+        loose = rows if in_call is None else rows & ~in_call
+        own[f"{name}_host_us"] = sum_by(module, host.self_time * loose, count)
+        if in_call is not None:
             calls = tree.call_recomputed == (name == "recompute")
-            own[f"{name}_host_us"][:-1] = sum_by(tree.calls.name, call_time * calls, count - 1)
+            own[f"{name}_host_us"] += sum_by(tree.calls.name, call_time * calls, count)
         if len(device):
             own[f"{name}_device_us"] = sum_by(module, kernel_time * rows, count)
         if flops is not None and not costs and name != "recompute":
-            own[f"{name}_flops"] = np.bincount(module, flops * rows, count)
+            own[f"{name}_flops"] = np.bincount(module, np.where(rows, flops, 0), count)
     if len(trace.memory):
         own["retained_bytes"] = _retained(events, tree, count) // (events.steps.whole or 1)
     for values in own.values():
@@ -98,7 +101,7 @@ def _rows(
     paths, parents = [*tree.paths, OUTSIDE], [*tree.parent, -1]
     calls = np.bincount(tree.calls.name[~tree.call_recomputed], minlength=len(paths)).tolist()
     columns = {
-        name: (values / 1000).tolist() if name.endswith("_us") else list(map(int, values))
+        name: (values / 1000).tolist() if name.endswith("_us") else list(map(_whole, values))
         for name, values in totals.items()
     }
     children: dict[int, list[int]] = {}
@@ -120,6 +123,10 @@ def _rows(
         figures |= {"instances": 1, "calls": calls[index]}
         rows.append(Module(paths[index], above, depth, **figures))  # type: ignore[arg-type]
     return rows
+
+
+def _whole(value: float) -> int | None:
+    return None if np.isnan(value) else int(value)
 
 
 def fold(rows: list[Module]) -> list[Module]:

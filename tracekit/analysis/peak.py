@@ -83,14 +83,9 @@ def composition(
     events: Attribution, tree: ModuleTree | None, ledger: Ledger, resident: Sequence[Resident]
 ) -> tuple[dict[str, int] | None, list[Block]]:
     """Bytes by role, adding up to the peak, and the largest blocks. None without addresses."""
-    memory, peak = events.trace.memory, ledger.peak_position
-    address = memory.address[ledger.rows]
+    peak, address, successor = ledger.peak_position, ledger.address, ledger.successor
     if len(address) and not address.any():
         return None, []
-    order = np.argsort(address, kind="stable")
-    same = address[order[1:]] == address[order[:-1]]
-    successor = np.full(len(order), len(order))
-    successor[order[:-1][same]] = order[1:][same]
     alive = np.flatnonzero((ledger.size[: peak + 1] > 0) & (successor[: peak + 1] > peak))
     freed = np.append(ledger.time, _NEVER)[successor[alive]]
     role = _roles(events, tree, ledger.rows[alive], freed)

@@ -38,13 +38,14 @@ def phases(events: Attribution) -> dict[str, Phase]:
     host = sum_by(events.phase + 1, own, count + 1)[1:]
     column = np.minimum(events.kernel_class, KernelClass.COPY + 1)
     device = sum_by(events.device_phase * 3 + column, trace.device.duration, count * 3)
-    has_operators = trace.has_operators
+    has_operators, has_launches = trace.has_operators, (trace.device.launch >= 0).any()
     result = {}
     for index, name in enumerate(events.phase_names):
         # Without operators, as under graph replay, nothing tells the phases apart.
         told = has_operators or index == OTHER or host[index] > 0
+        linked = has_launches or (index == OTHER and len(trace.device) > 0)
         collective, copy, compute = (
-            microseconds(time) if told and len(trace.device) else None
+            microseconds(time) if told and linked else None
             for time in device[index * 3 : index * 3 + 3]
         )
         on_host = microseconds(host[index]) if told and len(trace.host) else None

@@ -7,8 +7,6 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Generic, TypeVar
 
-import msgspec
-
 from tracekit.api.reduce import Reduced, reduce_all, reduce_analysed
 from tracekit.api.summary import Analysed, Options
 from tracekit.errors import FileError
@@ -60,7 +58,7 @@ def _stamp(source: Source, *extra: Hashable) -> Hashable:
     if time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
         return None
     file = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return file, hash(msgspec.json.encode(source)), *extra
+    return file, hash(repr(source)), *extra
 
 
 def analysed(source: Source, progress: Progress | None = None) -> Analysed:

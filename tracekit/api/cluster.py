@@ -23,7 +23,7 @@ def reduce_on_cluster(
     """Dask hands a dead worker's files to the others. Local paths must be on a shared disk."""
     try:
         from distributed import Client, KilledWorker, as_completed
-        from distributed.comm import resolve_address
+        from distributed.comm.addressing import resolve_address
     except ImportError as error:
         raise TracekitError(
             "--scheduler needs Dask. Install tracekit's `cluster` extra."

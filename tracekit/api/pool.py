@@ -14,7 +14,8 @@ from typing import TypeVar
 from tracekit.errors import TracekitError
 from tracekit.store.discover import Source
 from tracekit.store.files import is_url
-from tracekit.trace.parallel import Progress, usable_processes
+from tracekit.trace.helpers import can_fork, cores
+from tracekit.trace.parallel import Progress
 
 Result = TypeVar("Result")
 
@@ -26,8 +27,7 @@ _PROCESS_BYTES = 100 << 20
 
 def worthwhile_workers(sources: list[Source]) -> int:
     """One for each core that has a file and memory for it. 1 lets each file use all the cores."""
-    cores = usable_processes()
-    if cores < 2:
+    if not can_fork() or cores() < 2:
         return 1
     sizes = sorted(map(_text_bytes, sources), reverse=True)
     if (
@@ -36,7 +36,7 @@ def worthwhile_workers(sources: list[Source]) -> int:
     ):
         return 1
     # A trace's table and analysis take less memory than its text.
-    return max(min(cores, len(sources), _available_bytes() // (sizes[0] + _PROCESS_BYTES)), 1)
+    return max(min(cores(), len(sources), _available_bytes() // (sizes[0] + _PROCESS_BYTES)), 1)
 
 
 def _text_bytes(source: Source) -> int:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tracekit.api.summary import Analysed, Options, TraceSummary
 from tracekit.errors import FileError
 from tracekit.store.discover import Skipped, Source
+from tracekit.store.files import displayable
 from tracekit.trace.parallel import Progress
 from tracekit.trace.read import read_trace
 
@@ -46,7 +47,9 @@ def reduce_analysed(analysed: Analysed, options: Options, for_job: bool) -> Redu
         from tracekit.analysis.ranks.digest import digest
 
         above_rank = posixpath.dirname(posixpath.dirname(source.path))
-        small = digest(analysed.events, source.path, rank, above_rank if source.case else None)
+        small = digest(
+            analysed.events, displayable(source.path), rank, above_rank if source.case else None
+        )
     return Reduced(analysed.summary(options), small)
 
 

@@ -25,6 +25,7 @@ from tracekit.analysis.phases import Phase, Ratio, backward_forward, phases
 from tracekit.analysis.timing import StepTiming, step_timing
 from tracekit.store.case import Environment, ModelCost
 from tracekit.store.discover import Source
+from tracekit.store.files import displayable
 from tracekit.trace.table import Trace
 from tracekit.wording import counted, duration, size
 
@@ -105,9 +106,9 @@ class Analysed:
         work = count_work(trace) if options.details else None
         by_module = self._modules(work)
         return TraceSummary(
-            path=self.source.path,
+            path=displayable(self.source.path),
             label=label(self.source),
-            run=self.source.run,
+            run=self.source.run and displayable(self.source.run),
             script=case.script if case else None,
             scenario=case.scenario if case else None,
             params=case.params if case else {},
@@ -174,7 +175,7 @@ def label(source: Source) -> str:
     """A case's scenario and axis values, or a bare trace's file name."""
     if case := source.case:
         return " ".join([case.scenario, *(f"{a}={case.params.get(a)}" for a in case.axes)])
-    return posixpath.basename(source.path)
+    return displayable(posixpath.basename(source.path))
 
 
 def _selected(rows: list[Operator], options: Options) -> list[Operator]:

@@ -1,11 +1,23 @@
 """A summary's figures as flat tables, for CSV and for pandas."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
+from tracekit.analysis.device import Step
+from tracekit.analysis.efficiency import Efficiency
+from tracekit.analysis.findings import Finding
+from tracekit.analysis.idle import HostActivity
+from tracekit.analysis.kernels import Kernel
+from tracekit.analysis.memory import Failure, Memory
+from tracekit.analysis.modules import Module
+from tracekit.analysis.operators import Operator
+from tracekit.analysis.peak import Block
 from tracekit.api import Summary, TraceSummary
+from tracekit.api.scenarios import CaseRow
+from tracekit.store.case import Cost
 
 Row = dict[str, Any]
 
@@ -80,6 +92,12 @@ _OF_TRACES: dict[str, Callable[[TraceSummary], Iterable[Row]]] = {
     "warnings": lambda trace: ({"warning": warning} for warning in trace.warnings),
 }
 _OF_JOBS = {"ranks": "per_rank", "collectives": "collectives"}
+_ADDED_COLUMNS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("memory", "blocks", "out_of_memory"), ("device",)),
+    "samples": ("process", "phase", "sample", "time_us"),
+    "cost": ("path",),
+    "warnings": ("warning",),
+}
 TABLES = (*_OF_TRACES, "speedups", *_OF_JOBS)
 
 
@@ -102,3 +120,32 @@ def table(summary: Summary, name: str) -> list[Row]:
         for trace in summary.traces
         for row in _OF_TRACES[name](trace)
     ]
+
+
+def columns(name: str) -> list[str]:
+    """The columns of a table that has no rows, so that code written for it still runs."""
+    from tracekit.analysis.ranks.collectives import Collective
+    from tracekit.analysis.ranks.job import Rank
+
+    rows: dict[str, type[msgspec.Struct]] = {
+        "operators": Operator,
+        "operators_by_shape": Operator,
+        "steps": Step,
+        "modules": Module,
+        "folded_modules": Module,
+        "kernels": Kernel,
+        "idle": HostActivity,
+        "memory": Memory,
+        "blocks": Block,
+        "out_of_memory": Failure,
+        "efficiency": Efficiency,
+        "cost": Cost,
+        "findings": Finding,
+        "speedups": CaseRow,
+        "ranks": Rank,
+        "collectives": Collective,
+    }
+    fields = msgspec.structs.fields(rows[name]) if name in rows else ()
+    plain = [f.encode_name for f in fields if not re.match(r"(list|dict)\[", str(f.type))]
+    owner = ["job"] if name in _OF_JOBS else ["trace", "label"]
+    return [*owner, *_ADDED_COLUMNS.get(name, ()), *plain]

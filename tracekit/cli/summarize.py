@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 _SECTIONS = ("operators", "modules", "memory", "device", "kernels", "efficiency", "ranks")
 _SORTS = ("self-device", "total-device", "self-host", "total-host", "calls", "name")
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-_POSITIVE = click.FloatRange(0, min_open=True)
 
 
 @click.command("summarize")
@@ -49,8 +48,8 @@ _POSITIVE = click.FloatRange(0, min_open=True)
     help="What CSV holds: operators, traces, samples, modules, kernels, findings and more.",
 )
 @click.option("--all-runs", is_flag=True, help="Include each script's older runs.")
-@click.option("--peak-tflops", type=_POSITIVE, metavar="N", help="The device's peak TFLOP/s.")
-@click.option("--peak-gbps", type=_POSITIVE, metavar="N", help="Its memory bandwidth in GB/s.")
+@click.option("--peak-tflops", type=float, metavar="N", help="The device's peak TFLOP/s.")
+@click.option("--peak-gbps", type=float, metavar="N", help="Its memory bandwidth in GB/s.")
 @click.option("--scheduler", metavar="ADDRESS", help="Read the files on this Dask cluster.")
 def command(
     paths: tuple[str, ...],
@@ -136,4 +135,4 @@ def _render(summary: "Summary", form: str, view: "View", table: str) -> str | by
         return html.render(summary)
     from tracekit.api import tables
 
-    return data.as_csv(tables.table(summary, table))
+    return data.as_csv(tables.table(summary, table), tables.columns(table))

@@ -11,6 +11,8 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from tracekit.analysis.arithmetic import NORMALIZATION, NORMALIZATION_BACKWARD
+
 
 class Work(NamedTuple):
     macs: int = 0
@@ -22,9 +24,7 @@ Formula = Callable[[Args, Any], Work]
 
 # FLOPs per element. These are conventions, the same whichever kernel does the work.
 SOFTMAX = 5
-NORMALIZATION = 5
 FIXED_NORMALIZATION = 2
-NORMALIZATION_BACKWARD = 8
 SCORE = 1 + SOFTMAX
 
 # Operators that only make, move, select or inspect values. Views are told by their schemas.

@@ -66,7 +66,8 @@ def _verdict(job: "Job") -> str:
     if not job.collectives:
         return "Straggler: unknown, since no collective could be matched across ranks."
     if not (late := job.lateness):
-        return "No straggler: no rank keeps the others waiting."
+        among = " among these ranks" if job.missing_ranks else ""
+        return f"No straggler{among}: none keeps the others waiting."
     each = " a step" if job.steps else ""
     text = (
         f"Straggler: rank {job.straggler}. The others wait {time(late.late_us)}{each} for it "
@@ -76,4 +77,4 @@ def _verdict(job: "Job") -> str:
         text += f" It loses {time(late.phase_excess_us)} of {late.clock} time in {late.phase}"
         operators = [f"{name} +{time(lost)}" for name, lost in late.operator_excess_us.items()]
         text += f": {', '.join(operators[:3])}." if operators else "."
-    return text
+    return text + (f" Nearly as late: {units.ranges(job.also_late)}." if job.also_late else "")

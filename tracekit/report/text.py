@@ -69,13 +69,21 @@ def _side_by_side(traces: list[TraceSummary], view: View) -> list[Block]:
             "bwd/fwd": lambda t: (
                 f"{r.leading:.2f} {r.basis}" if (r := t.backward_forward).leading else None
             ),
-            "peak": lambda t: units.size(
-                t.main_memory.peak_allocated_bytes if t.main_memory else None
-            ),
+            "peak": _peak,
         },
     )
+    if any(str(_peak(trace)).startswith("+") for trace in shown):
+        rows.append(Paragraph("A peak with + is above the start; earlier tensors are not counted."))
     hint = Paragraph("Name one trace for its report, or add --show operators.")
     return [Heading(counted(len(traces), "trace")), *rows, *(more(shown, traces, "all") or [hint])]
+
+
+def _peak(trace: TraceSummary) -> str | None:
+    if (memory := trace.main_memory) is None:
+        return None
+    if memory.complete or memory.growth_bytes is None:
+        return units.size(memory.peak_allocated_bytes)
+    return f"+{units.size(memory.growth_bytes)}"
 
 
 def _shared_findings(traces: list[TraceSummary]) -> list[Block]:

@@ -103,7 +103,7 @@ def findings(trace: TraceSummary, view: View) -> list[Block]:
 
 def phases(trace: TraceSummary, view: View) -> list[Block]:
     memory, wall = trace.main_memory, trace.timing.phase_us if trace.timing else {}
-    peaks = memory.phase_peak_bytes if memory else {}
+    peaks = memory.phase_peak_bytes if memory and not memory.inflated else {}
     used = {n: p for n, p in trace.phases.items() if p.host_us or p.device_us or p.copy_us}
     return table(
         used,
@@ -319,7 +319,9 @@ def efficiency(trace: TraceSummary, view: View) -> list[Block]:
     if missing := trace.efficiency_uncounted:
         calls = counted(sum(missing.values()), "call")
         blocks.append(
-            Paragraph(f"Not counted, for lack of arguments: {calls} ({commonest(missing)}).")
+            Paragraph(
+                f"Not counted, for lack of arguments or a formula: {calls} ({commonest(missing)})."
+            )
         )
     return blocks
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from tracekit.errors import FileError, NotATraceError
 from tracekit.store.case import CASE_FILE, RUN_FILE, TRACE_FILE, Case, Run, read_stored
-from tracekit.store.files import Location, is_url, list_files, unreadable
+from tracekit.store.files import Location, displayable, is_url, list_files, unreadable
 from tracekit.wording import commonest, counted
 
 _JSON = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
@@ -42,7 +42,9 @@ class Skipped(Struct):
 
     @classmethod
     def of(cls, error: FileError, *, named: bool = True) -> "Skipped":
-        return cls(error.path, error.reason, named or not isinstance(error, NotATraceError))
+        return cls(
+            displayable(error.path), error.reason, named or not isinstance(error, NotATraceError)
+        )
 
 
 @dataclass
@@ -91,15 +93,18 @@ def _named_file(path: Location, found: Found) -> Source:
         return Source(str(path), named=True)
     file = Path(path)
     stored = file.with_name(CASE_FILE)
-    case = _read_case(str(stored), found) if _is_cases_own(file.name) and stored.exists() else None
+    case = None
+    if _is_cases_own(file.name) and stored.exists():
+        case = _read_case(str(stored), found, surely_ours=file.name in _CASE_TRACES)
     return Source(file.as_posix(), named=True, case=case)
 
 
-def _read_case(path: str, found: Found) -> Case | None:
+def _read_case(path: str, found: Found, *, surely_ours: bool) -> Case | None:
     try:
         return read_stored(path, Case)
     except FileError as error:
-        found.skipped.append(Skipped.of(error))
+        if surely_ours:
+            found.skipped.append(Skipped.of(error))
         return None
 
 
@@ -139,10 +144,17 @@ def _read_run(path: str) -> Run | None:
 def _add_files(folder: str, names: list[str], run: str | None, found: Found) -> None:
     own = sorted(filter(_is_cases_own, names), key=lambda name: name not in _CASE_TRACES)
     stored = posixpath.join(folder, CASE_FILE)
-    if own and (CASE_FILE in names or (run is not None and own[0] in _CASE_TRACES)):
-        case = _read_case(stored, found)
+    ours = bool(own) and own[0] in _CASE_TRACES and (CASE_FILE in names or run is not None)
+    case = (
+        _read_case(stored, found, surely_ours=ours)
+        if ours or (own and CASE_FILE in names)
+        else None
+    )
+    if case or ours:
         found.sources.append(Source(posixpath.join(folder, own[0]), True, case, run))
-        names = [name for name in names if name not in (*own, CASE_FILE)]
+        # A case has one trace and one copy of it. Any further files are traces of their own.
+        copies = [name for name in own if name not in _CASE_TRACES][:1]
+        names = [name for name in names if name not in (*_CASE_TRACES, *copies, CASE_FILE)]
     elif CASE_FILE in names and run is not None:
         reason = f"has no {TRACE_FILE} beside it. Restore that, or record again."
         found.skipped.append(Skipped(stored, reason))

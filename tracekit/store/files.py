@@ -13,6 +13,11 @@ from tracekit.errors import FileError
 Location = str | Path
 
 
+def displayable(path: str) -> str:
+    """A file's name may be any bytes, but JSON holds only Unicode."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def is_url(path: Location) -> bool:
     return bool(re.match(r"[A-Za-z][\w+.-]+://", str(path)))
 

@@ -12,21 +12,27 @@ from tracekit.trace.table import Trace
 from tracekit.wording import counted
 
 _LAUNCH = r"Launch(Cooperative)?Kernel|GraphLaunch"
-_FAR_OUTSIDE_NS = 600 * 10**9
+_FAR_NS = 10 * 10**9
 _OVERLAP_NS = 100_000
 _CLOCK_SKEW_NS = 1_000_000
 
 
 def drop_misplaced(device: Columns, host: Columns, warn: Warn) -> None:
-    """Drop work that is dated 0 or lies minutes from everything else: its timestamp was lost."""
-    times = host["start"] if len(host["start"]) else device["start"][device["start"] > 0]
+    """Drop events whose timestamp was lost: those dated 0, and stray work far from the host's."""
+    dated = host["start"] > 0
+    times = host["start"][dated] if dated.any() else device["start"][device["start"] > 0]
     if not len(times):
         return
     first, last = int(times.min()), int(host["end"].max(initial=times.max()))
-    start = device["start"]
-    lost = (start < first - _FAR_OUTSIDE_NS) | (start > last + _FAR_OUTSIDE_NS)
-    lost |= (start <= 0) & (first > _CLOCK_SKEW_NS)
-    _drop(device, lost, "lay far outside the recording: left out", warn)
+    what = "lay far outside the recording: left out"
+    if (lost := ~dated & (host["end"] < first - _FAR_NS)).any():
+        warn("span", what, host["name"][lost])
+        keep(host, ~lost)
+    slack, start = max(_FAR_NS, 10 * (last - first)), device["start"]
+    stray = (start < first - slack) | (start > last + slack)
+    # If most of the work is out there, it is the device's clock that is off.
+    stray &= stray.sum() * 2 <= len(stray)
+    _drop(device, stray | ((start <= 0) & (first > _FAR_NS)), what, warn)
 
 
 def drop_overruns(device: Columns, host: Columns, window_end: int | None, warn: Warn) -> None:
@@ -44,9 +50,13 @@ def drop_overruns(device: Columns, host: Columns, window_end: int | None, warn: 
         & ((launch[:-1] != launch[1:]) | (launch[1:] == 0))
         & (end[:-1] - end[1:] > np.maximum(_OVERLAP_NS, (end - start)[:-1] // 2))
     )
-    if window_end is not None:
-        horizon = max(window_end, int(start.max()), int(host["end"].max(initial=0)))
-        overrun |= end - horizon > horizon - int(host["start"].min(initial=start.min()))
+    if window_end is not None or len(host["start"]):
+        horizon = max(window_end or 0, int(start.max()), int(host["end"].max(initial=0)))
+        recorded = horizon - int(host["start"].min(initial=start.min()))
+        # Kineto keeps nothing that passes its end marker. Without one, only the absurd is dropped.
+        overrun |= end - horizon > (
+            recorded if window_end is not None else max(10 * recorded, 10**9)
+        )
     what = "ran over later work on the same stream or past the end of the recording: left out"
     _drop(device, overrun, what, warn)
     if len(device["start"]) and (device["start"] == device["end"]).all():

@@ -15,6 +15,7 @@ Warn = Callable[[str, str, Array], None]
 
 # Times rounded to whole microseconds let a child overrun its parent by this much.
 _ROUNDING_NS = 2000
+_RUNAWAY_NS = 1_000_000
 _MOST_ROUNDS = 4
 
 
@@ -113,10 +114,26 @@ def _resolve(host: Columns, names: list[str], cut_off: Array, culprit: Array, wa
         host["end"][culprit[far]] = host["end"][cut_off[far]]
 
     in_work = (inner == Kind.OPERATOR) | (inner == Kind.RUNTIME)
-    suspect = arrays.distinct(culprit[(outer == Kind.STEP) & in_work])
-    if not len(suspect):
-        suspect = arrays.distinct(cut_off[(outer == Kind.OPERATOR) & (inner == Kind.STEP)])
+    outer_time = host["end"][cut_off] - host["start"][cut_off]
+    runaway = (outer == Kind.OPERATOR) & (overrun > np.maximum(outer_time, _RUNAWAY_NS))
+    # The likeliest culprits go first: what they seem to cross may be sound without them.
+    suspects = (
+        culprit[in_work & ((outer == Kind.STEP) | runaway)],
+        _nodes_across_steps(host),
+        cut_off[(outer == Kind.OPERATOR) & (inner == Kind.STEP)],
+    )
+    suspect = arrays.distinct(next((rows for rows in suspects if len(rows)), suspects[0]))
     if len(suspect):
-        warn("operator", "crossed a step boundary, which none can: left out", host["name"][suspect])
+        what = "ran across a step boundary or far past the operator around it: left out"
+        warn("operator", what, host["name"][suspect])
         keep(host, np.delete(np.arange(len(host["start"])), suspect))
     return bool(len(asynchronous) or far.any() or len(suspect))
+
+
+def _nodes_across_steps(host: Columns) -> Array:
+    """On a GPU, autograd has a thread of its own, where no step encloses it."""
+    ends = np.sort(host["end"][host["kind"] == Kind.STEP])
+    nodes = np.flatnonzero(host["in_backward"])
+    before_start = np.searchsorted(ends, host["start"][nodes] + _ROUNDING_NS)
+    crossing: Array = nodes[before_start < np.searchsorted(ends, host["end"][nodes] - _ROUNDING_NS)]
+    return crossing

@@ -11,10 +11,11 @@ from tracekit.store.files import Location
 from tracekit.trace import arrays, launches
 from tracekit.trace.arrays import Array
 from tracekit.trace.decode import NO_TIME, Columns
+from tracekit.trace.helpers import cores
 from tracekit.trace.kinds import OUT_OF_MEMORY, Kind
 from tracekit.trace.merge import Merged, keep, merge
 from tracekit.trace.nesting import Warn, nest_frames, nest_host, sort_spans
-from tracekit.trace.parallel import Progress, Stretch, decode_file, usable_processes
+from tracekit.trace.parallel import Progress, Stretch, decode_file
 from tracekit.trace.scan import NOT_A_TRACE, Metadata
 from tracekit.trace.table import (
     Details,
@@ -44,7 +45,7 @@ def read_trace(
 ) -> Trace:
     """`details` adds shapes, sizes and collective arguments. `progress` gets a share of 1."""
     metadata, stretches = decode_file(
-        path, details=details, processes=processes or usable_processes(), progress=progress
+        path, details=details, processes=processes or cores(), progress=progress
     )
     warnings = _text_warnings(metadata, stretches)
     merged = merge([part for _, part in stretches])

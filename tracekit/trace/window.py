@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, cast
 
-from isal import igzip, isal_zlib
+from isal import igzip
+from isal.igzip_lib import IsalError
 
 from tracekit.errors import FileError
 from tracekit.store.files import Location, open_binary, unreadable
@@ -104,7 +105,7 @@ def open_window(path: Location) -> Iterator[Window]:
             yield Window(path, file)
     except EOFError as error:
         raise FileError(path, CUT_SHORT) from error
-    except (igzip.BadGzipFile, isal_zlib.IsalError) as error:
+    except (igzip.BadGzipFile, IsalError) as error:  # type: ignore[misc]
         raise FileError(path, f"is a damaged gzip file ({error}). Copy it again.") from error
     except OSError as error:
         raise unreadable(path, error) from error

@@ -10,7 +10,7 @@ from tracekit.analysis.idle import CAUSES
 from tracekit.analysis.peak import calling_operator
 from tracekit.analysis.timing import median
 from tracekit.trace import arrays
-from tracekit.trace.kinds import DATA_LOADER_PREFIX, Kind
+from tracekit.trace.kinds import DATA_LOADER_PREFIX, RUNTIME_PREFIXES, Kind
 from tracekit.wording import commonest, counted, duration
 
 # Below this much a step, a host cost is mostly the profiler's own.
@@ -18,6 +18,7 @@ _NOTICEABLE_NS = 500_000
 _SHORT_KERNEL_NS = 50_000
 _LAUNCH_GAP_NS = 500_000
 _MANY_KERNELS = 40
+_REGION = "Torch-Compiled Region: "
 _COMPILING = ("(dynamo_timed)", "compile_inner", "entire_frame_compile")
 
 
@@ -52,14 +53,16 @@ def launch_bound(evidence: Evidence) -> Finding | None:
         unprofiled = evidence.timing.step_us.median * 1000 * evidence.steps
         idle_share = 1 - arrays.length(events.busy) / unprofiled if unprofiled else 0
         lost = min(lost, idle_share * evidence.recorded_ns)
+    graphs = 'torch.compile(mode="reduce-overhead") or CUDA graphs'
+    if events.trace.named(events.trace.host, "GraphLaunch", starting=RUNTIME_PREFIXES).any():
+        graphs = "or more of the step inside the CUDA graphs that it already uses"
     return evidence.finding(
         "launch-bound",
         lost,
         0.3,
         f"The device waits for launches {lost / evidence.recorded_ns:.0%} of the time: half of its "
         f"{counted(len(kernels), 'kernel')} take {duration(typical / 1000)} or less.",
-        'Launch fewer, larger kernels: a bigger batch, torch.compile(mode="reduce-overhead") '
-        "or CUDA graphs.",
+        f"Launch fewer, larger kernels: a bigger batch, {graphs}.",
     )
 
 
@@ -95,12 +98,12 @@ def optimizer_heavy(evidence: Evidence) -> Finding | None:
     kernels = arrays.at(inside, trace.device.launch, False) & events.is_compute
     spent = evidence.exposed(arrays.union(trace.host.start[rows], trace.host.end[rows]))
     spent += int(trace.device.duration[kernels].sum())
-    if spent < _NOTICEABLE_NS * evidence.steps or (batched and not len(trace.device)):
+    if spent < _NOTICEABLE_NS * evidence.steps:
         return None
     return evidence.finding(
         "optimizer-heavy",
         spent,
-        0.3 if batched else 0.25,
+        (0.3 if len(trace.device) else 0.5) if batched else 0.25,
         f"The optimizer takes {evidence.amount(spent)}"
         + ("." if batched else ", updating one tensor at a time."),
         "Pass fused=True to the optimizer, or take fewer optimizer steps with a larger batch.",
@@ -113,12 +116,12 @@ def recompilation(evidence: Evidence) -> Finding | None:
     if not len(rows):
         return None
     # A region's second number counts how often its function has been compiled before.
-    repeated = trace.named(host, r"^Torch-Compiled Region: \d+/[1-9]").any()
+    regions = trace.named(host, r"\d+/\d", starting=_REGION).any()
+    repeated = trace.named(host, r"\d+/[1-9]", starting=_REGION).any()
     late = events.steps.at_time(host.start[rows]) > 0
-    if len(events.steps) and not (repeated and not late.any()):
-        rows = rows[late]
-    elif not repeated:
+    if not repeated and (regions or not late.any()):
         return None
+    rows = rows[late] if late.any() else rows
     lost = arrays.length(arrays.union(host.start[rows], host.end[rows]))
     return evidence.finding(
         "recompilation",

@@ -19,7 +19,10 @@ def memory_growth(evidence: Evidence) -> Finding | None:
         rises = [after - before for before, after in pairwise(memory.step_end_bytes)]
         peak = memory.peak_allocated_bytes or 0
         least = max(_LEAST_GROWTH, peak * _LEAST_GROWTH_SHARE)
-        if len(rises) >= 2 and min(rises) >= least:
+        if len(rises) < 2 or min(rises) < least:
+            continue
+        # Batches that happen to lengthen raise the total too, but unevenly, and are let go.
+        if (memory.never_freed_bytes or 0) >= least or max(rises) <= 1.05 * min(rises):
             return Finding(
                 id="memory-growth",
                 message=f"Memory on {device} grows in every step, by about "

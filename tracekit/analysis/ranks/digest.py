@@ -7,10 +7,11 @@ from math import prod
 import numpy as np
 
 from tracekit.analysis.arithmetic import item_bytes
-from tracekit.analysis.attribution import NO_PHASE, Attribution
+from tracekit.analysis.attribution import DATA, NO_PHASE, OPTIMIZER, OTHER, Attribution
 from tracekit.analysis.idle import BETWEEN_OPERATORS
 from tracekit.analysis.kernel_names import KernelClass, short_name
-from tracekit.trace.arrays import Array, at, sum_by
+from tracekit.analysis.kernels import NO_OPERATOR
+from tracekit.trace.arrays import Array, at, covered, sum_by, union
 from tracekit.trace.kinds import Kind
 
 Series = tuple[str, str, int]
@@ -55,10 +56,11 @@ def digest(events: Attribution, path: str, rank: int, recording: str | None) -> 
     kernels = np.flatnonzero(events.kernel_class == KernelClass.COLLECTIVE)
     launched = kernels[device.launch[kernels] >= 0]
     work = device.duration * (events.kernel_class != KernelClass.COLLECTIVE)
-    # A step's self time is Python outside any operator; a collective's is waiting.
-    host_name = np.where(trace.host.kind == Kind.STEP, len(trace.names), trace.host.name)
-    host_time = trace.host.self_time * ~events.starting(("gloo:", "nccl:"))
-    names = [*trace.names, BETWEEN_OPERATORS]
+    host_phase, clock_time, between_operators = _host_clock(events)
+    # A collective's own time is waiting, and a step's has the waiting between operators in it.
+    own_work = (trace.host.kind != Kind.STEP) & ~events.starting(("gloo:", "nccl:"))
+    on_host = _totals(trace.names, trace.host.name, trace.host.self_time * own_work)
+    launcher = at(trace.host.name, device.operator, len(trace.names))
     return Digest(
         path=path,
         recording=recording,
@@ -71,12 +73,12 @@ def digest(events: Attribution, path: str, rank: int, recording: str | None) -> 
         collectives=_collectives(events, launched),
         unlaunched=len(kernels) - len(launched),
         phase_ns={
-            "host": _totals(events.phase_names, *_host_phases(events)),
+            "host": _totals(events.phase_names, host_phase, clock_time),
             "device": _totals(events.phase_names, events.device_phase, work),
         },
         operator_ns={
-            "host": _totals(names, host_name, host_time),
-            "device": _totals(names, at(host_name, device.operator, len(trace.names)), work),
+            "host": on_host | {BETWEEN_OPERATORS: between_operators},
+            "device": _totals([*trace.names, NO_OPERATOR], launcher, work),
         },
     )
 
@@ -86,16 +88,27 @@ def _totals(names: list[str], group: Array, time: Array) -> dict[str, int]:
     return {names[index]: int(sums[index]) for index in np.flatnonzero(sums).tolist()}
 
 
-def _host_phases(events: Attribution) -> tuple[Array, Array]:
-    """Phases and times that cover the host's whole clock. A pause outside any mark goes to the
-    phase that follows it, since a rank can lose time in Python as well as in operators."""
+def _host_clock(events: Attribution) -> tuple[Array, Array, int]:
+    """Phases and times that cover the host's clock, and the part of that outside any span.
+
+    A rank can lose time in Python as well as in operators. Such a pause goes to its mark, or else
+    to the forward or backward work that follows it.
+    """
     host = events.trace.host
     rows = events.activities[np.argsort(host.start[events.activities], kind="stable")]
     reach = np.maximum.accumulate(np.append(events.extent[0], host.end[rows]))
     pause = np.maximum(host.start[rows] - reach[:-1], 0)
-    around = at(events.phase, host.containing(host.track[rows], reach[:-1] + pause // 2), NO_PHASE)
-    pause_phase = np.where(around == NO_PHASE, events.phase[rows], around)
-    return np.append(events.phase[rows], pause_phase), np.append(np.diff(reach) - pause, pause)
+    around = host.containing(host.track[rows], reach[:-1] + pause // 2)
+    marked, phase = at(events.phase, around, NO_PHASE), events.phase[rows]
+    following = np.where((phase == DATA) | (phase == OPTIMIZER), OTHER, phase)
+    # A pause during gloo's work is waiting for other ranks, and no time that this one lost.
+    gloo = events.starting("gloo:")
+    lost = pause - covered(union(host.start[gloo], host.end[gloo]), reach[:-1], reach[:-1] + pause)
+    return (
+        np.append(phase, np.where(marked == NO_PHASE, following, marked)),
+        np.append(np.diff(reach) - pause, lost),
+        int(lost[at(host.kind, around, Kind.STEP) == Kind.STEP].sum()),
+    )
 
 
 def _collectives(events: Attribution, kernels: Array) -> dict[Series, Calls]:

@@ -14,6 +14,7 @@ from tracekit.trace.arrays import Array
 _LEAST_SHARE = 0.05
 _ONE_OFF_SHARE = 0.3
 _LEAST_LATENESS_NS = 500_000
+_EXPLAINED_SHARE = 0.25
 _MOST_OPERATORS = 5
 _MOST_RANKS = 1 << 20
 
@@ -56,6 +57,7 @@ class Job(Struct):
 
     ranks: list[int]
     straggler: int | None
+    also_late: list[int]
     lateness: Lateness | None
     world_size: int | None
     missing_ranks: list[int]
@@ -95,15 +97,17 @@ def _job(ranks: list[Digest]) -> Job:
     columns |= {name: [row.phase_us[name] for row in per_rank] for name in phases}
     columns["waiting"] = [row.wait_us for row in per_rank]
     members = sorted(in_a_match)
-    straggler, lateness = _straggler([ranks[m] for m in members], waits[members])
     numbers, world_size = [one.rank for one in ranks], ranks[0].world_size
+    missing = sorted(set(range(min(world_size or 0, _MOST_RANKS))) - set(numbers))
+    late, lateness = _straggler([ranks[m] for m in members], waits[members], whole_job=not missing)
     rows = matching.collectives(ranks, matches)
     return Job(
         ranks=numbers,
-        straggler=straggler,
+        straggler=late[0] if late else None,
+        also_late=sorted(late[1:]),
         lateness=lateness,
         world_size=world_size,
-        missing_ranks=sorted(set(range(min(world_size or 0, _MOST_RANKS))) - set(numbers)),
+        missing_ranks=missing,
         steps=list(ranks[0].step_numbers),
         clock=clock,
         across_ranks_us={n: r for n, values in columns.items() if (r := _range(values, numbers))},
@@ -122,10 +126,9 @@ def _range(values: list[float | None], ranks: list[int]) -> Range | None:
     return Range(min(known.values()), median(list(known.values())), known[highest], highest)
 
 
-def _straggler(ranks: list[Digest], waits: Array) -> tuple[int | None, Lateness | None]:
-    """The rank that waits least, if the others wait clearly longer, and in most steps."""
-    if not ranks:
-        return None, None
+def _late_ranks(ranks: list[Digest], waits: Array) -> tuple[list[int], float, float]:
+    """The places of the ranks that wait clearly less than the rest, latest first; how long the
+    rest wait for the first of them; and a step's length."""
     steps = len(ranks[0].step_numbers)
     if steps and waits[:, :-1].any():
         # The ranks' profilers start at different moments, which the first step pays for.
@@ -134,20 +137,35 @@ def _straggler(ranks: list[Digest], waits: Array) -> tuple[int | None, Lateness 
     else:
         waits = waits[:, -1:]
         step_ns = median([one.recorded_ns for one in ranks])
-    suspect = int(waits.sum(axis=1).argmin())
-    others = np.delete(waits, suspect, axis=0)
-    late = np.array([median(column) for column in others.T]) - waits[suspect]
+    order = np.argsort(waits.sum(axis=1), kind="stable")
+    totals = waits.mean(axis=1)[order]
+    # Among many ranks some always wait least; they must stand out from the scatter of the rest.
+    late_count = int(np.diff(totals).argmax()) + 1
+    scatter = median(np.abs(totals[late_count:] - median(totals[late_count:])))
+    usual = np.array([median(column) for column in waits[order[late_count:]].T])
+    late = usual - waits[order[late_count - 1]]
     least = max(_LEAST_SHARE * step_ns, _LEAST_LATENESS_NS)
-    # Among many ranks one always waits least; it must stand out from the scatter of the rest.
-    totals = others.mean(axis=1)
-    scatter = median(np.abs(totals - median(totals)))
     steady = (late > least / 2).mean() > 0.5 and late.min() > -least
-    if late.mean() < max(least, 6 * scatter) or not (
+    clear = late.mean() >= max(least, 6 * scatter) and (
         steady or late.mean() > _ONE_OFF_SHARE * step_ns
-    ):
-        return None, None
-    rest = ranks[:suspect] + ranks[suspect + 1 :]
-    return ranks[suspect].rank, _lateness(ranks[suspect], rest, float(late.mean()), step_ns)
+    )
+    return order[: late_count * clear].tolist(), float((usual - waits[order[0]]).mean()), step_ns
+
+
+def _straggler(
+    ranks: list[Digest], waits: Array, *, whole_job: bool
+) -> tuple[list[int], Lateness | None]:
+    if not ranks:
+        return [], None
+    places, late, step_ns = _late_ranks(ranks, waits)
+    if not places:
+        return [], None
+    rest = [one for place, one in enumerate(ranks) if place not in places]
+    lateness = _lateness(ranks[places[0]], rest, late, step_ns)
+    # A profiler that started late, or a rank that is missing, can make an innocent one look last.
+    if not (whole_job and len(ranks[0].step_numbers) > 2) and lateness.phase is None:
+        return [], None
+    return [ranks[place].rank for place in places], lateness
 
 
 def _lateness(straggler: Digest, others: list[Digest], late: float, step_ns: float) -> Lateness:
@@ -162,13 +180,16 @@ def _lateness(straggler: Digest, others: list[Digest], late: float, step_ns: flo
         return dict(sorted(found.items(), key=lambda item: -item[1]))
 
     clock = "device" if sum(excess("phase_ns", "device").values()) >= late / 2 else "host"
-    phase, lost = next(iter(excess("phase_ns", clock).items()), (None, 0))
+    telling = {
+        name: t for name, t in excess("phase_ns", clock).items() if t >= late * _EXPLAINED_SHARE
+    }
+    phase = min(telling, key=lambda name: name == "other", default=None)
     operators = list(excess("operator_ns", clock).items())[:_MOST_OPERATORS]
     return Lateness(
         late_us=microseconds(late),
         share_of_step=late / step_ns,
         clock=clock,
-        phase=phase if lost > 0 else None,
-        phase_excess_us=microseconds(lost) if lost > 0 else None,
+        phase=phase,
+        phase_excess_us=microseconds(telling[phase]) if phase else None,
         operator_excess_us={name: microseconds(t) for name, t in operators if t >= late / 50},
     )

@@ -1,0 +1,78 @@
+"""Runs one function in another process, and hands back its result."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import IO, Any
+
+Result = Callable[[], Any]
+"""Waits for the function's result. Gives None if the process failed in any way."""
+
+_NEW_INTERPRETER = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "pickle.dump(pickle.load(sys.stdin.buffer)(), sys.stdout.buffer, protocol=5)"
+)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def can_fork() -> bool:
+    """Forking is quick, but safe only on Linux and while no other Python thread holds a lock."""
+    return sys.platform == "linux" and threading.active_count() == 1
+
+
+def in_background(function: Callable[[], Any]) -> AbstractContextManager[Result]:
+    """The process is killed on leaving, and dies with its pipe if this one goes first."""
+    return _forked(function) if can_fork() else _spawned(function)
+
+
+def _received(pipe: IO[bytes] | None) -> Any:
+    with suppress(EOFError, pickle.UnpicklingError):
+        return pickle.load(pipe) if pipe else None
+    return None
+
+
+@contextmanager
+def _forked(function: Callable[[], Any]) -> Iterator[Result]:
+    reading, writing = os.pipe()
+    with warnings.catch_warnings():  # Native threads, such as OpenBLAS's, are not touched.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pid = os.fork()
+    if pid == 0:
+        try:
+            os.close(reading)
+            with os.fdopen(writing, "wb") as pipe:
+                pickle.dump(function(), pipe, protocol=5)
+        finally:
+            os._exit(0)
+    os.close(writing)
+    try:
+        with os.fdopen(reading, "rb") as answer:
+            yield lambda: _received(answer)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+@contextmanager
+def _spawned(function: Callable[[], Any]) -> Iterator[Result]:
+    """Unlike multiprocessing's spawn, this does not import the user's main script again."""
+    from subprocess import DEVNULL, PIPE, Popen
+
+    command = [sys.executable, "-I", "-c", _NEW_INTERPRETER]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment) as process:
+        try:
+            assert process.stdin
+            with suppress(BrokenPipeError), process.stdin as request:
+                request.write(pickle.dumps(sys.path) + pickle.dumps(function))
+            yield lambda: _received(process.stdout)
+        finally:
+            process.kill()
