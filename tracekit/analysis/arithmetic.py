@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 Shape = list[int]
 
@@ -30,8 +30,7 @@ _ELEMENT_WISE = (
 )
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(Struct, frozen=True):
     """`bytes` reads each input and writes each output once: the least that must move."""
 
     kind: str
@@ -40,8 +39,7 @@ class Work:
     dtype: str
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(Struct, frozen=True):
     name: str
     shapes: list[Shape]
     types: list[str]

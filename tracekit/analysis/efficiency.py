@@ -1,7 +1,6 @@
 """Achieved FLOP/s and bytes/s, against the device's peaks."""
 
 import json
-from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
@@ -36,8 +35,7 @@ class Efficiency(Struct, rename={"kind": "class"}):
     share_of_peak: float | None
 
 
-@dataclass(frozen=True)
-class Counted:
+class Counted(Struct, frozen=True):
     """The host rows that have a formula, none inside another, and each one's place in `kinds`."""
 
     rows: Array

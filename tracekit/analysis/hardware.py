@@ -1,7 +1,8 @@
 """Peak rates of common GPUs, as their makers publish them: dense, without sparsity."""
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tracekit.errors import UsageError
 
@@ -24,8 +25,7 @@ _PEAKS: dict[str, tuple[float | None, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class Peaks:
+class Peaks(Struct, frozen=True):
     """A user's own figures, which replace the table's."""
 
     tflops: float | None = None

@@ -1,7 +1,5 @@
 """Why the device waits."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from msgspec import Struct
 
@@ -29,8 +27,7 @@ class HostActivity(Struct):
     idle_us: float
 
 
-@dataclass(frozen=True)
-class Gaps:
+class Gaps(Struct, frozen=True):
     """The times between device work, each split over `CAUSES` in a row of `by_cause`.
 
     A gap's synchronisation share comes first in it. `syncs` are the host rows of blocking calls,

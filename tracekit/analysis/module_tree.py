@@ -1,9 +1,9 @@
 """Finds the modules of a trace, and the one that each host event works for."""
 
-from dataclasses import dataclass
 from urllib.parse import unquote
 
 import numpy as np
+from msgspec import Struct
 
 from tracekit.analysis.attribution import BACKWARD, NODE_PREFIX, Attribution
 from tracekit.marks import MODULE_PREFIX
@@ -15,8 +15,7 @@ _FRAME_PREFIX = "nn.Module: "
 _MOST_NESTED_CHECKPOINTS = 3
 
 
-@dataclass(frozen=True)
-class ModuleTree:
+class ModuleTree(Struct, frozen=True):
     """Modules are numbered parents first, and -1 is none.
 
     `calls` are the modules' spans, with the module's number as their name. `of_host` is each host

@@ -1,8 +1,7 @@
 """The profiler's steps, as intervals of host time."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 
 from tracekit.trace.arrays import Array, at
 from tracekit.trace.kinds import STEP_PREFIX, Kind
@@ -11,8 +10,7 @@ from tracekit.trace.table import Trace
 _STUB_SHARE = 0.1
 
 
-@dataclass(frozen=True)
-class Steps:
+class Steps(Struct, frozen=True):
     """`whole` leaves out a last step that the end of the recording cut to a stub."""
 
     numbers: list[str]

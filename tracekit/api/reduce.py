@@ -1,9 +1,10 @@
 """Reduces each file by itself to a small result: here, on the local cores, or on a Dask cluster."""
 
 import posixpath
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from tracekit.api.summary import Analysed, Options, TraceSummary
 from tracekit.errors import FileError
@@ -16,8 +17,7 @@ if TYPE_CHECKING:
     from tracekit.analysis.ranks.digest import Digest
 
 
-@dataclass(frozen=True)
-class Reduced:
+class Reduced(Struct, frozen=True):
     summary: TraceSummary
     digest: "Digest | None"
 

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -30,8 +29,7 @@ from tracekit.trace.table import Trace
 from tracekit.wording import counted, duration, size
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Struct, frozen=True):
     """`details` adds what needs shapes and kernel arguments, such as efficiency.
 
     `sort` is a field of `Operator`, and `match` a regular expression for operators' names.
@@ -41,7 +39,7 @@ class Options:
     by_shape: bool = False
     sort: str | None = None
     match: str | None = None
-    peaks: Peaks = Peaks()  # noqa: RUF009
+    peaks: Peaks = Peaks()
 
 
 class TraceSummary(Struct, kw_only=True):

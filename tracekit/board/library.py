@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
 from tracekit.api import TraceSummary, cache, combine, pages
 from tracekit.api.reduce import Reduced
@@ -75,7 +76,9 @@ class Library:
         with self._changed:
             read = [(s, *self._results[s.path]) for s in found.sources if s.path in self._results]
             results = [
-                replace(one, digest=None) if self._pending and isinstance(one, Reduced) else one
+                structs.replace(one, digest=None)
+                if self._pending and isinstance(one, Reduced)
+                else one
                 for _, _, one in read
             ]
         summary = combine(replace(found, sources=[source for source, _, _ in read]), results)
@@ -194,7 +197,7 @@ class Library:
             return Skipped(source.path, f"could not be analysed ({error!r}).")
         if isinstance(result, Skipped):
             return result
-        return replace(result, summary=pages.trace_page(result.summary, "", 0).summary)
+        return structs.replace(result, summary=pages.trace_page(result.summary, "", 0).summary)
 
 
 def _stamp(source: Source) -> tuple[Any, ...]:

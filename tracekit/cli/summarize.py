@@ -1,5 +1,6 @@
 """`tracekit summarize`."""
 
+import atexit
 import gc
 import os
 import re
@@ -71,9 +72,7 @@ def command(
 
     PATHS are traces (.json or .json.gz), folders of them, or URLs such as s3://bucket/job.
     """
-    # Nothing here multiplies matrices, and starting BLAS's threads is a third of numpy's import.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    _tune_process()
     from tracekit.analysis.hardware import Peaks
     from tracekit.api import Options, summarize
     from tracekit.report import text
@@ -102,6 +101,13 @@ def command(
         notes = " ".join(summary.notes)
         raise click.ClickException(f"No trace in {', '.join(paths)}. {notes}".strip())
     raise SystemExit(int(summary.failed))
+
+
+def _tune_process() -> None:
+    """Spare a short process what it has no use for. Together that is a third of a small run."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def _checked_pattern(pattern: str | None) -> str | None:

@@ -27,9 +27,9 @@ from tracekit.record.ranks import agreement
 from tracekit.record.timing import Step, Stopwatch
 from tracekit.scenario import Skipped
 from tracekit.store.case import Case
+from tracekit.trace.arrays import age_the_heap
 
 SEED = 0
-_LARGEST_ADAPTIVE_BLOCK = 31 << 20
 
 
 def do(job: Job, send: Callable[[Message], None]) -> None:
@@ -74,7 +74,7 @@ def _cuda_is_out_of_reach() -> bool:
 
 
 def _measure(job: Job, teardown: ExitStack, announce: Callable[[str], None]) -> Measured:
-    _age_the_heap()
+    age_the_heap()
     session = None
     if job.trace and job.options.device == "cpu":
         session = open_session(cuda=False)  # The CPU allocator counts only under a profiler.
@@ -113,15 +113,6 @@ def _measure(job: Job, teardown: ExitStack, announce: Callable[[str], None]) -> 
         warnings=measurement.warnings,
     )
     return Measured(case, measurement.boundaries)
-
-
-def _age_the_heap() -> None:
-    """Free one large block, as any long-running process has done.
-
-    Until then glibc hands freed tensors back to the system, or not, by the luck of the heap's
-    layout, and the page faults make the same step up to ten times slower in some processes.
-    """
-    np.empty(_LARGEST_ADAPTIVE_BLOCK, np.uint8)
 
 
 def _seed() -> None:

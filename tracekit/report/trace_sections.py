@@ -1,8 +1,9 @@
 """The sections of one trace's report. Each is brief unless it is asked for in full."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
+
+from msgspec import Struct
 
 from tracekit.analysis.memory import Memory
 from tracekit.analysis.modules import Module
@@ -18,8 +19,7 @@ _RATIO_BASES = {"wall": "unprofiled clock", "device": "kernel time", "host": "ho
 _TENSOR_CORES = {True: "yes", False: "no", None: None}
 
 
-@dataclass(frozen=True)
-class View:
+class View(Struct, frozen=True):
     """`show` names the sections to give in full. `top` limits tables' rows, and 0 lifts that."""
 
     show: frozenset[str] = frozenset()

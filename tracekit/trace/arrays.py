@@ -9,6 +9,16 @@ Array = NDArray[Any]
 Intervals = tuple[Array, Array]
 
 _POINTER_JUMPS = 48
+_LARGEST_ADAPTIVE_BLOCK = 31 << 20
+
+
+def age_the_heap() -> None:
+    """Free one large block, as any long-running process has done.
+
+    Until then glibc hands freed arrays back to the system, or not, by the luck of the heap's
+    layout, and the page faults can make the same work ten times slower.
+    """
+    np.empty(_LARGEST_ADAPTIVE_BLOCK, np.uint8)
 
 
 def at(values: Array, rows: Array, none: Any) -> Array:

@@ -2,7 +2,6 @@
 
 import struct
 from collections import defaultdict
-from dataclasses import dataclass
 from decimal import Decimal
 from itertools import count
 from operator import attrgetter
@@ -10,8 +9,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec import Struct
 
-from tracekit.trace.arrays import Array
+from tracekit.trace.arrays import Array, age_the_heap
 from tracekit.trace.kinds import MEMORY, OUT_OF_MEMORY, Kind, kind_of
 from tracekit.trace.schema import DETAIL_FIELDS, Schema, schema
 
@@ -28,8 +28,7 @@ _INSTANTS = {MEMORY: Kind.MEMORY, OUT_OF_MEMORY: Kind.MEMORY, "Record Window End
 _detail_values = attrgetter(*DETAIL_FIELDS.values())
 
 
-@dataclass
-class Part:
+class Part(Struct):
     """The events of one stretch of the file, in file order. Times are whole nanoseconds."""
 
     labels: list[Label]
@@ -85,6 +84,7 @@ class Decoder:
     """Collects the pieces of one stretch of the file."""
 
     def __init__(self, details: bool) -> None:
+        age_the_heap()
         self._with_details = details
         self._labels = _Labels()
         self._details: dict[bytes, int] = defaultdict(count().__next__)

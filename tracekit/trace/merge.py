@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
+from msgspec import Struct
 
 from tracekit.trace.arrays import Array, at
 from tracekit.trace.decode import Columns, Part
@@ -23,8 +23,7 @@ _WINDOWS_PATH = re.compile(r"[^()]*[\b\f\n\r\t][^()]*\.py(?=\(\d+\))")
 _BACK_TO_LETTERS = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
 
-@dataclass
-class Merged:
+class Merged(Struct):
     """Raw tables with `name`, `track` and `kind` columns. `unused` counts spans by category."""
 
     names: list[str]

@@ -1,7 +1,5 @@
 """What the rules look at, and what they return."""
 
-from dataclasses import dataclass
-
 from msgspec import Struct
 
 from tracekit.analysis.attribution import Attribution, microseconds
@@ -25,8 +23,7 @@ class Finding(Struct, kw_only=True):
     share: float
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(Struct, frozen=True):
     events: Attribution
     gaps: Gaps
     device: Device

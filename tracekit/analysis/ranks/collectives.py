@@ -6,7 +6,6 @@ waiting. That needs no comparison of clocks; instead it lets the clocks be align
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
@@ -36,8 +35,7 @@ class Collective(Struct):
     last_rank: int | None
 
 
-@dataclass(frozen=True)
-class Match:
+class Match(Struct, frozen=True):
     """A series as its members saw it: a row for each member, a column for each collective."""
 
     series: Series

@@ -1,10 +1,10 @@
 """The little that a job's analysis needs from each rank's trace."""
 
 import re
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
+from msgspec import Struct
 
 from tracekit.analysis.arithmetic import item_bytes
 from tracekit.analysis.attribution import DATA, NO_PHASE, OPTIMIZER, OTHER, Attribution
@@ -21,8 +21,7 @@ _GROUP_KEYS = ("Process Group Name", "Process Group Ranks")
 _KERNEL_NAME = re.compile(r"nccl\w*?Kernel_([A-Za-z]+)")
 
 
-@dataclass(frozen=True)
-class Calls:
+class Calls(Struct, frozen=True):
     """One series' collectives in the order of their launches. A size of -1 is unknown."""
 
     start: Array
@@ -30,8 +29,7 @@ class Calls:
     bytes: Array
 
 
-@dataclass(frozen=True)
-class Digest:
+class Digest(Struct, frozen=True):
     """Times are nanoseconds after `origin_ns`. The `*_ns` tables are keyed by clock: host, device.
 
     `recording` is set for tracekit's own cases, whose ranks need no guessing to be grouped.
