@@ -138,6 +138,22 @@ def test_waiting_for_autograds_thread_does_not_repeat_its_change(tmp_path):
     assert (deltas(found.operators), deltas(found.phases)) == ({"aten::mm": 300}, {"backward": 300})
 
 
+def test_waiting_for_the_device_does_not_repeat_its_change_in_the_phases(tmp_path):
+    def written(extra):
+        built = Builder()
+        built.step(0, 0, 1000 + extra)
+        built.op("aten::mm", 0, 20)
+        built.kernel("gemm", 5, 50, 800 + extra)
+        built.op("aten::item", 90, 800 + extra)
+        built.call("cudaStreamSynchronize", 100, 760 + extra)
+        return built.write(tmp_path / f"{extra}.json")
+
+    (found,) = compare_paths(written(0), written(300)).cases
+    assert [(c.name, c.clock, c.delta_us) for c in found.phases if c.delta_us] == [
+        ("forward", "device", 300)
+    ]
+
+
 def test_a_stall_or_a_slow_traced_process_is_not_blamed_on_an_operator(compared):
     before = case([[1000]] * 3, trace({"aten::mm": 900, "aten::add": 100}))
     thrice_as_slow = {"aten::mm": [2700, 9000, 2700], "aten::add": 600}

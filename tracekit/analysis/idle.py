@@ -54,7 +54,7 @@ def find_gaps(events: Attribution) -> Gaps:
     launch = device.launch[following]
     length = end - start
     late = (launch >= 0) & (at(events.trace.host.end, launch, 0) > start)
-    syncs, lead = _blocking_calls(events)
+    syncs, lead = blocking_calls(events)
     # A late launch ends the gap, so the last call to block before that launch is the one to blame.
     blamed = (
         np.searchsorted(events.trace.host.end[syncs], events.launch_time[following], "right") - 1
@@ -79,7 +79,7 @@ def find_gaps(events: Attribution) -> Gaps:
     return Gaps(start, end, np.stack(by_cause, axis=1), syncs, cost)
 
 
-def _blocking_calls(events: Attribution) -> tuple[Array, Array]:
+def blocking_calls(events: Attribution) -> tuple[Array, Array]:
     """The calls that waited for the device in order of their ends, and how long each waited."""
     trace, host = events.trace, events.trace.host
     blocking = trace.named(host, _BLOCKING_CALL, starting=RUNTIME_PREFIXES) & (

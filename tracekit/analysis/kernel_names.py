@@ -85,6 +85,7 @@ def classify(name: str) -> KernelClass:
     return next((kind for kind, words in _CLASSES if re.search(words, function)), KernelClass.OTHER)
 
 
+@lru_cache(maxsize=4096)
 def uses_tensor_cores(name: str) -> bool | None:
     """None if the name does not tell. AMD's matrix cores count too."""
     kind = classify(name)

@@ -26,8 +26,8 @@ class Kernel(Struct, rename={"kind": "class"}):
     operators: dict[str, float]
 
 
-def kernels(events: Attribution) -> list[Kernel]:
-    """A row for each name of kernel, copy or memset, costliest first."""
+def kernels(events: Attribution, *, details: bool) -> list[Kernel]:
+    """A row for each name, costliest first. `details` adds occupancy and sizes."""
     trace, device = events.trace, events.trace.device
     present = device.distinct_names
     count, group, duration = len(present), np.searchsorted(present, device.name), device.duration
@@ -40,8 +40,11 @@ def kernels(events: Attribution) -> list[Kernel]:
         weighted = np.bincount(group, np.where(known, values * weights, 0), count)
         return weighted, np.bincount(group, duration * known, count)
 
-    occupied, occupied_time = where_known(numbers(trace, "est. achieved occupancy %"), duration)
-    moved, moving_time = where_known(numbers(trace, "bytes"), 1)
+    occupancy, size = np.full((2, len(device)), np.nan)
+    if details:
+        occupancy, size = _numbers(trace, "est. achieved occupancy %", "bytes")
+    occupied, occupied_time = where_known(occupancy, duration)
+    moved, moving_time = where_known(size, 1)
     launchers = _launchers(trace, group, count)
     rows = []
     for row in np.argsort(-total, kind="stable").tolist():
@@ -68,11 +71,12 @@ def kernels(events: Attribution) -> list[Kernel]:
     return rows
 
 
-def numbers(trace: Trace, key: str) -> Array:
-    """One numeric detail of each device event, NaN where it is missing."""
+def _numbers(trace: Trace, *keys: str) -> Array:
+    """A row for each key, with that detail of each device event, or NaN."""
     distinct, place = np.unique(trace.device.detail, return_inverse=True)
-    values = [trace.detail(index).get(key) for index in distinct.tolist()]
-    return np.array([v if isinstance(v, int | float) else np.nan for v in values], float)[place]
+    values = [detail.get(key) for detail in map(trace.detail, distinct.tolist()) for key in keys]
+    known = np.array([v if isinstance(v, int | float) else np.nan for v in values], float)
+    return known.reshape(-1, len(keys))[place].T
 
 
 def _launchers(trace: Trace, group: Array, count: int) -> list[dict[str, float]]:

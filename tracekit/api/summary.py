@@ -129,7 +129,7 @@ class Analysed:
             operators_by_shape=(
                 _selected(operators(trace, by_shape=True), options) if options.by_shape else None
             ),
-            kernels=kernels(events),
+            kernels=kernels(events, details=options.details),
             modules=by_module,
             folded_modules=fold(by_module),
             efficiency=efficiency(trace, work, device.names, options.peaks) if work else None,

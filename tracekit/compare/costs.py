@@ -1,19 +1,20 @@
 """What a step of one trace spends on each phase, module, operator and kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
 from tracekit.analysis.attribution import BACKWARD, NO_PHASE, Attribution
+from tracekit.analysis.idle import blocking_calls
 from tracekit.analysis.kernels import NO_OPERATOR
 from tracekit.analysis.modules import OUTSIDE
 from tracekit.api.summary import Analysed
 from tracekit.compare.model import Clock
 from tracekit.marks import PHASE_PREFIX
-from tracekit.trace.arrays import Array, at, sum_by
+from tracekit.trace.arrays import Array, at, covered, sum_by
 from tracekit.trace.kinds import Kind
 
 BETWEEN = "(between operators)"
@@ -114,7 +115,8 @@ def step_costs(analysed: Analysed) -> StepCosts:
 
     phase_names = [*events.phase_names, BETWEEN]
     phase = np.where(events.phase == NO_PHASE, len(events.phase_names), events.phase)
-    phases = on_host.by(phase_names, phase)
+    working = replace(on_host, time=_without_blocking(events, on_host.time))
+    phases = working.by(phase_names, phase)
     phases |= on_device.by(phase_names, events.device_phase)
 
     names = [*trace.names, BETWEEN, NO_OPERATOR]
@@ -132,7 +134,7 @@ def step_costs(analysed: Analysed) -> StepCosts:
 
     return StepCosts(
         phases=phases,
-        modules=_modules(analysed, steps, on_host, on_device),
+        modules=_modules(analysed, steps, working, on_device),
         operators=operators,
         kernels=on_device.by(trace.names, device.name, np.ones(len(device), bool)),
         left_out=max(on_host.left_out, on_device.left_out),
@@ -149,6 +151,13 @@ def _without_waiting(events: Attribution) -> Array:
         waiting = host.containing(np.full(len(elsewhere), track), host.start[elsewhere])
         time = time - sum_by(waiting + 1, host.duration[elsewhere], len(host) + 1)[1:]
     return np.maximum(time, 0)
+
+
+def _without_blocking(events: Attribution, time: Array) -> Array:
+    """Less the wait for the device, which only the blocking calls' own rows should show."""
+    host, rows = events.trace.host, blocking_calls(events)[0]
+    waited = covered(events.busy, host.start[rows], host.end[rows])
+    return np.maximum(time - sum_by(rows, waited, len(host)), 0)
 
 
 def _modules(analysed: Analysed, steps: _Steps, on_host: _Work, on_device: _Work) -> Costs:

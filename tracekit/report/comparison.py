@@ -9,7 +9,7 @@ from tracekit.analysis.kernel_names import short_name
 from tracekit.compare.model import CaseComparison, Change, Comparison, Gate, MemoryChange
 from tracekit.report import units
 from tracekit.report.blocks import Block, Heading, Paragraph, as_markdown, table
-from tracekit.wording import counted, duration, size
+from tracekit.wording import counted, duration, shortened, size
 
 ROWS = 5
 _MOST_EXPLAINED = 3
@@ -165,7 +165,9 @@ def _changes(changes: list[Change], title: str, rows: int | None, clocks: bool) 
     for status in ("appeared", "vanished"):
         # A name has gone only if it is on neither clock.
         stayed = {change.name for change in changes if change.status != status}
-        if names := list(dict.fromkeys(name(c) for c in changes if c.name not in stayed)):
+        if names := list(
+            dict.fromkeys(shortened(name(c), 36) for c in changes if c.name not in stayed)
+        ):
             blocks.append(
                 Paragraph(f"{status.capitalize()}: {_some(names, ', ', rows or len(names))}")
             )

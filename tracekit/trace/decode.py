@@ -1,5 +1,6 @@
 """Turns pieces of the event array into raw columns, with repeated values interned."""
 
+import re
 import struct
 from collections import defaultdict
 from decimal import Decimal
@@ -23,6 +24,7 @@ Label = tuple[str | Kind, str, int | str, int | str]
 # Below this many microseconds, a float64 holds three decimals exactly enough.
 _EXACT_FLOAT_US = 1 << 43
 _LARGEST_US = (1 << 62) // 1000
+_EPOCH_TIME = re.compile(rb'"ts"\s*:\s*\d{14}')
 _FLOW_CATEGORIES = ("fwdbwd", "forward_backward")
 _INSTANTS = {MEMORY: Kind.MEMORY, OUT_OF_MEMORY: Kind.MEMORY, "Record Window End": Kind.WINDOW_END}
 _detail_values = attrgetter(*DETAIL_FIELDS.values())
@@ -125,6 +127,8 @@ class Decoder:
 
     def _decode(self, piece: bytes) -> tuple[list[Any], Schema]:
         """Decode times in the cheapest type that keeps them exact."""
+        if self._time is float and _EPOCH_TIME.search(piece, 0, 4096):
+            self._time = int
         for time in {float: (float, int, Decimal), int: (int, Decimal)}.get(self._time, (Decimal,)):
             used = schema(time, self._with_details)
             try:
