@@ -1,10 +1,8 @@
-"""The manual's examples run, and its links and options exist.
-
-Examples that record are run in `tests/record`, `tests/cost` and `tests/compare`.
-"""
+"""The manual's examples run, and its links and options exist. See also `record/test_docs.py`."""
 
 import re
 import shlex
+import subprocess
 
 import click
 import pytest
@@ -40,6 +38,24 @@ def test_the_summarize_examples(traces):
 def test_the_python_example(traces, capsys):
     exec(examples("python.md", "python")[0], {})
     assert re.search(r"backward +7\d\d", capsys.readouterr().out)
+
+
+def test_the_profile_example(capsys):
+    exec(examples("model-cost.md", "python")[0], {})
+    for line in capsys.readouterr().out.splitlines()[1:3]:
+        assert line in PAGES[ROOT / "docs" / "model-cost.md"]
+
+
+def test_the_comparison_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bench").mkdir()
+    script = examples("recording.md", "python")[0].replace("4096, base", "8, base")
+    (tmp_path / "bench" / "model.py").write_text(script.replace('"SGD", "Adam"', '"SGD"'))
+    for words in ("init -b main", "add .", "-c user.name=a -c user.email=a@b.example commit -m a"):
+        subprocess.run(["git", *words.split()], check=True, capture_output=True)
+    names = {}
+    exec(examples("comparing.md", "python")[0].replace("=10)", "=10, processes=2)"), names)
+    assert len(names["compared"].cases) == 1
 
 
 def test_every_table_is_documented():

@@ -157,7 +157,8 @@ def _without_blocking(events: Attribution, time: Array) -> Array:
     """Less the wait for the device, which only the blocking calls' own rows should show."""
     host, rows = events.trace.host, blocking_calls(events)[0]
     waited = covered(events.busy, host.start[rows], host.end[rows])
-    return np.maximum(time - sum_by(rows, waited, len(host)), 0)
+    working: Array = np.maximum(time - sum_by(rows, waited, len(host)), 0)
+    return working
 
 
 def _modules(analysed: Analysed, steps: _Steps, on_host: _Work, on_device: _Work) -> Costs:
