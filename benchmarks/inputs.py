@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -27,6 +28,18 @@ class Inputs:
     def gpu(self, megabytes: int = 200, suffix: str = ".json") -> Path:
         source = self.traces / "nccl_data.json.gz"
         return self._made(f"gpu{megabytes}{suffix}", lambda path: enlarge(source, path, megabytes))
+
+    def damaged(self) -> Path:
+        """The 2 GB trace with one quote too many, halfway through."""
+
+        def make(path: Path) -> None:
+            shutil.copyfile(self.gpu(2000), path)
+            with path.open("r+b") as file:
+                middle = file.seek(path.stat().st_size // 2)
+                file.seek(middle + file.read(1 << 22).index(b"aten::") + 2)
+                file.write(b'"')
+
+        return self._made("damaged.json", make)
 
     def stacks(self) -> Path:
         source = self.traces / "resnet_act_checkpoint.json.gz"

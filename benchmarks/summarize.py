@@ -2,10 +2,11 @@
 
     python benchmarks/summarize.py TRACES SCRATCH --peers PYTHON [--only PART]...
 
-TRACES holds the real traces, SCRATCH needs 5 GB, and PYTHON has both peers installed.
+TRACES holds the real traces, SCRATCH needs 7 GB, and PYTHON has both peers installed.
 """
 
 import argparse
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +15,14 @@ from processes import Command, Measured, side_by_side
 
 TRACEKIT = Path(sys.executable).with_name("tracekit")
 PEERS = Path(__file__).with_name("peers.py")
+
+TWO_LOOKS = """
+import sys, time, pandas, tracekit.notebook
+for look in ("first", "second"):
+    began = time.perf_counter()
+    tracekit.load(sys.argv[1]).operators
+    print(f"  {look + ' load(), in process':24}{time.perf_counter() - began:6.3f} s")
+"""
 
 
 def summarize(path: Path, *options: str) -> Command:
@@ -58,7 +67,8 @@ def main() -> None:
             }
             run(f"200 MB, {part}", commands, "HTA", "torch-tb-profiler")
     if "growth" in wanted:
-        run("Growth", {f"{size} MB": summarize(inputs.gpu(size)) for size in (200, 2000)})
+        commands = {f"{size} MB": summarize(inputs.gpu(size)) for size in (200, 2000)}
+        run("Growth", commands | {"2000 MB, one bad byte": summarize(inputs.damaged())})
     if "small" in wanted:
         commands = {
             "import numpy": [sys.executable, "-c", "import numpy"],
@@ -85,6 +95,9 @@ def main() -> None:
                 code = f"import sys, tracekit; tracekit.load(sys.argv[1]).{table}"
                 commands[f"load().{table}"] = [sys.executable, "-c", code, path]
             run(make.__name__, commands, repeats=1)
+            print(
+                subprocess.check_output([sys.executable, "-c", TWO_LOOKS, path], text=True), end=""
+            )
 
 
 if __name__ == "__main__":

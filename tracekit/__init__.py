@@ -9,16 +9,16 @@ from tracekit.scenario import skip as skip
 
 if TYPE_CHECKING:
     from tracekit.notebook import load as load
-    from tracekit.record.compared import compare_runs as compare_runs
-    from tracekit.record.context import recording as recording
-    from tracekit.record.profile import profile as profile
+    from tracekit.record.comparison.compared import compare_runs as compare_runs
+    from tracekit.record.model.profile import profile as profile
+    from tracekit.record.unmodified.context import recording as recording
 
 # Imported on first use, since they bring torch or pandas with them.
 _LAZY = {
     "load": "tracekit.notebook",
-    "compare_runs": "tracekit.record.compared",
-    "recording": "tracekit.record.context",
-    "profile": "tracekit.record.profile",
+    "compare_runs": "tracekit.record.comparison.compared",
+    "recording": "tracekit.record.unmodified.context",
+    "profile": "tracekit.record.model.profile",
 }
 
 

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
-from tracekit.record.cost import COMPILED_REGION, count_cost, counting_cost
-from tracekit.record.modules import Discovered, discover, discovering
+from tracekit.record.model.cost import COMPILED_REGION, count_cost, counting_cost
+from tracekit.record.model.modules import Discovered, discover, discovering
 from tracekit.scenario import phase
 
 

@@ -11,8 +11,8 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
 from tracekit.marks import MODULE_PREFIX
-from tracekit.record.cost import count_cost, counting_cost
-from tracekit.record.modules import discover, discovering, mark_modules, resident
+from tracekit.record.model.cost import count_cost, counting_cost
+from tracekit.record.model.modules import discover, discovering, mark_modules, resident
 
 
 class Block(nn.Module):

@@ -9,8 +9,8 @@ import torchvision
 from torch import nn
 
 from scenarios import adapters, cnn, inference, tail_dropout, vit_lora
-from tracekit.record.cost import count_cost
-from tracekit.record.modules import discover
+from tracekit.record.model.cost import count_cost
+from tracekit.record.model.modules import discover
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 

@@ -139,7 +139,8 @@ def _brief(trace: TraceSummary) -> Brief:
     memory = trace.main_memory
     derived: dict[str, Any] = {
         "busy_us": trace.device.busy_us,
-        "peak_bytes": memory and memory.peak_allocated_bytes,
+        "peak_bytes": memory
+        and (memory.growth_bytes if memory.inflated else memory.peak_allocated_bytes),
         "trainable_parameters": trace.model and trace.model.trainable_parameters,
         "findings": len(trace.findings),
     }

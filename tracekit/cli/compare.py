@@ -91,7 +91,7 @@ def command(
     Each is a trace, a recorded run or case, a script, or REVISION:SCRIPT for a script as git has
     it. Scripts are recorded on the spot, in fresh processes that take turns.
     """
-    from tracekit.record.comparing import Request, record_and_compare
+    from tracekit.record.comparison.comparing import Request, record_and_compare
     from tracekit.report.comparison import problems
 
     form = out.chosen_format(form, output)

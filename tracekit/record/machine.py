@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tracekit.errors import TracekitError
-from tracekit.record.modules import Discovered
+from tracekit.record.model.modules import Discovered
 from tracekit.store.case import Environment
 
 SPEED_VARIABLES = (

@@ -9,9 +9,9 @@ import torch
 from torch._dynamo.utils import calculate_time_spent
 
 from tracekit.errors import TracekitError
-from tracekit.record.cost import count_cost
 from tracekit.record.machine import waits_for_a_core_ns
-from tracekit.record.modules import Discovered, discover, mark_modules, resident
+from tracekit.record.model.cost import count_cost
+from tracekit.record.model.modules import Discovered, discover, mark_modules, resident
 from tracekit.record.options import Options
 from tracekit.record.phases import PhaseClock
 from tracekit.record.private import storable_error

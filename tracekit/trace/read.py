@@ -92,14 +92,14 @@ def read_trace(
         warnings=warnings,
     )
     counters = any(kind is Kind.COUNTER_RANGE for kind, _ in merged.unused)
-    warnings += launches.launch_warnings(trace, answered, counters)
-    unknown = Counter({c or "none": n for (k, c), n in merged.unused.items() if k is Kind.UNKNOWN})
-    if unknown:
-        which = commonest(unknown.elements())
-        warnings.append(
-            f"{counted(unknown.total(), 'span')} of unknown category: left out ({which})."
-        )
+    warnings += launches.launch_warnings(trace, answered, counters) + _unknown_categories(merged)
     return trace
+
+
+def _unknown_categories(merged: Merged) -> list[str]:
+    unknown = Counter({c or "none": n for (k, c), n in merged.unused.items() if k is Kind.UNKNOWN})
+    spans, which = counted(unknown.total(), "span"), commonest(unknown.elements())
+    return [f"{spans} of unknown category: left out ({which})."] if unknown else []
 
 
 def _table(kind: type[_Table], columns: Columns) -> _Table:

@@ -57,8 +57,9 @@ export function metric(value, unit = "") {
 export function spread({ mean, std }) {
   if (std == null) return time(mean);
   const [unit, scale] = timeUnit(mean);
-  const text = digits(mean / scale);
-  return `${text} ± ${(std / scale).toFixed(text.split(".")[1]?.length ?? 0)} ${unit}`;
+  let decimals = digits(mean / scale).split(".")[1]?.length ?? 0;
+  if (std > 0 && std / scale < 0.5 / 10 ** decimals) decimals += 1;
+  return `${(mean / scale).toFixed(decimals)} ± ${(std / scale).toFixed(decimals)} ${unit}`;
 }
 
 export const count = (value) => value.toLocaleString("en-US", { maximumFractionDigits: 2 });

@@ -71,7 +71,7 @@ function verdict(job, each) {
       title(job),
       note("No collective could be matched across ranks."),
     );
-  if (!late) return card("No straggler", title(job), note("No rank keeps the others waiting."));
+  if (!late) return card("No straggler", title(job), note("None of these ranks keeps the others waiting."));
   const operators = Object.entries(late.operator_excess_us);
   return card(
     `Rank ${job.straggler} is the straggler`,
@@ -81,6 +81,7 @@ function verdict(job, each) {
       `The others wait ${f.time(late.late_us)} ${each} for it (${f.percent(late.share_of_step)}).`,
       late.phase &&
         ` It loses ${f.time(late.phase_excess_us)} of ${late.clock} time in ${late.phase}.`,
+      job.also_late.length > 0 && ` Nearly as late: ${ranges(job.also_late)}.`,
     ),
     operators.length > 0 &&
       ranking(operators, { format: f.signed(f.time), tint: () => colour("slower") }),

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from tracekit.errors import TracekitError, UsageError
-from tracekit.record.live import LiveRecording
-from tracekit.record.live_case import LiveCase
 from tracekit.record.options import Options
 from tracekit.record.ranks import join_team
+from tracekit.record.unmodified.live import LiveRecording
+from tracekit.record.unmodified.live_case import LiveCase
 from tracekit.store.runs import folder_name
 
 

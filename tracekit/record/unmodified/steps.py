@@ -14,7 +14,7 @@ from torch import nn
 from torch._dynamo import eval_frame
 from torch.optim import Optimizer
 
-from tracekit.record.calls import Region, Watcher
+from tracekit.record.model.calls import Region, Watcher
 
 _MOST_SOURCES = 1000
 

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from tracekit.marks import MODULE_PREFIX
-from tracekit.record.calls import Region, Watcher, watching
+from tracekit.record.model.calls import Region, Watcher, watching
 from tracekit.store.case import Resident
 
 # The profiler garbles any other character in a name, so paths hold them percent-encoded.

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_map_only
 
 from tracekit import wording
 from tracekit.errors import TracekitError, UsageError
-from tracekit.record.cost import count_cost, tensors_in
-from tracekit.record.modules import Discovered, name_modules, storages
+from tracekit.record.model.cost import count_cost, tensors_in
+from tracekit.record.model.modules import Discovered, name_modules, storages
 from tracekit.record.profiler import new_profiler, operators_unrecorded
 from tracekit.record.timing import WARMUPS, Step, Stopwatch
 from tracekit.report import units

@@ -11,12 +11,12 @@ import msgspec
 from tracekit.compare.matching import Identity
 from tracekit.compare.sides import Measured, Side, read_side, timed_processes
 from tracekit.compare.statistics import Process
+from tracekit.record.comparison.revisions import Script
 from tracekit.record.messages import Stopped
 from tracekit.record.options import Options
 from tracekit.record.plan import PlannedCase
-from tracekit.record.revisions import Script
 from tracekit.record.runner import open_recorder
-from tracekit.record.scripts import ScriptRecorder
+from tracekit.record.unmodified.scripts import ScriptRecorder
 from tracekit.store.case import CASE_FILE, Case, read_stored
 from tracekit.store.discover import Skipped
 

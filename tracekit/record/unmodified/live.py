@@ -10,13 +10,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tracekit.errors import TracekitError
-from tracekit.record.calls import watching
-from tracekit.record.live_case import LiveCase
-from tracekit.record.modules import Discovered, discovering
+from tracekit.record.model.calls import watching
+from tracekit.record.model.modules import Discovered, discovering
 from tracekit.record.options import Options
-from tracekit.record.series import PATIENCE_IN_CALLS, Series
 from tracekit.record.session import Session
-from tracekit.record.steps import Evidence, RegionWatcher, StepFinder
+from tracekit.record.unmodified.live_case import LiveCase
+from tracekit.record.unmodified.series import PATIENCE_IN_CALLS, Series
+from tracekit.record.unmodified.steps import Evidence, RegionWatcher, StepFinder
 
 
 class LiveRecording:

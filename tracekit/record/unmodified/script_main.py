@@ -17,8 +17,8 @@ from tracekit.record.processes import end_with_parent, without_our_frames
 from tracekit.store.runs import RunWriter
 
 if TYPE_CHECKING:
-    from tracekit.record.live import LiveRecording
-    from tracekit.record.live_case import LiveCase
+    from tracekit.record.unmodified.live import LiveRecording
+    from tracekit.record.unmodified.live_case import LiveCase
 
 
 def main() -> None:
@@ -62,8 +62,8 @@ class _Companion:
             return
         import torch
 
-        from tracekit.record.live import LiveRecording
-        from tracekit.record.live_case import LiveCase
+        from tracekit.record.unmodified.live import LiveRecording
+        from tracekit.record.unmodified.live_case import LiveCase
 
         job = self._job
         run = RunWriter(Path(job.run), job.started, [job.case]) if job.run else None

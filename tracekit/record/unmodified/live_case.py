@@ -6,12 +6,12 @@ from pathlib import Path
 from tracekit.errors import TracekitError
 from tracekit.record.machine import describe_environment, device_in_use
 from tracekit.record.measure import compile_us
-from tracekit.record.modules import Discovered, resident
+from tracekit.record.model.modules import Discovered, resident
 from tracekit.record.options import Options
 from tracekit.record.private import storable_error
 from tracekit.record.save import NoOperatorsError, case_folder, save_case, scratch_file
-from tracekit.record.series import Series
 from tracekit.record.session import Session
+from tracekit.record.unmodified.series import Series
 from tracekit.store.case import CASE_FILE, Case, ModelCost, Outcome, Timing
 from tracekit.store.runs import RunWriter, replace_file
 from tracekit.wording import counted

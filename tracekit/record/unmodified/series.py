@@ -7,13 +7,13 @@ from typing import Protocol
 import torch
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
-from tracekit.record.cost import counting_cost
-from tracekit.record.laps import Laps
 from tracekit.record.machine import device_in_use
-from tracekit.record.modules import Discovered, mark_modules, resident
+from tracekit.record.model.cost import counting_cost
+from tracekit.record.model.modules import Discovered, mark_modules, resident
 from tracekit.record.options import Options
 from tracekit.record.session import Session
 from tracekit.record.timing import FEWEST_SAMPLES
+from tracekit.record.unmodified.laps import Laps
 from tracekit.store.case import ModelCost, Resident
 
 WARMUPS = 3

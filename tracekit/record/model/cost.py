@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from tracekit.marks import PHASE_PREFIX
-from tracekit.record import formulas
-from tracekit.record.calls import Region, Watcher, watching
-from tracekit.record.formulas import Work
-from tracekit.record.modules import Discovered, unwrapped
+from tracekit.record.model import formulas
+from tracekit.record.model.calls import Region, Watcher, watching
+from tracekit.record.model.formulas import Work
+from tracekit.record.model.modules import Discovered, unwrapped
 from tracekit.scenario import marking_phases
 from tracekit.store.case import Cost, ModelCost
 

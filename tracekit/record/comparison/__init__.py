@@ -1,0 +1,1 @@
+"""Recording the sides of a comparison on the spot."""

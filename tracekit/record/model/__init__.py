@@ -1,0 +1,1 @@
+"""A step's modules, their marks in the trace, and what they cost."""

@@ -1,0 +1,1 @@
+"""Recording loops that someone else runs: scripts, and `tracekit.recording`."""
