@@ -8,6 +8,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.record import stored
+from tracekit.api import summarize
 
 UNEVEN = """
     import os, time
@@ -51,7 +52,8 @@ def job(tmp_path_factory):
     ]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    options = ["--device", "cpu", "--set", "width=8", "--set", "depth=1,2"]
+    options = ["--device", "cpu", "--samples", "2", "--set", "width=8", "--set", "depth=1"]
+    options += ["--set", "straggler=0,1", "--set", "delay_ms=200"]
     result = subprocess.run(
         [*torchrun, *loopback, "-m", "tracekit", "record", *scripts, *options],
         cwd=folder,
@@ -65,7 +67,7 @@ def job(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("script", "case"),
-    [("ddp", "ddp-depth=1"), ("ddp", "ddp-depth=2"), ("train", "train"), ("uneven", "*uneven")],
+    [("ddp", "ddp-*=0"), ("ddp", "ddp-*=1"), ("train", "train"), ("uneven", "*uneven")],
 )
 def test_one_run_holds_a_trace_for_each_rank(job, script, case):
     folder, result = job
@@ -75,6 +77,15 @@ def test_one_run_holds_a_trace_for_each_rank(job, script, case):
         info = stored.trace(rank)["distributedInfo"]
         assert (info["rank"], info["world_size"]) == (number, 2)
         assert stored.per_step(rank, "c10d::allreduce") == [int(script != "uneven")] * 3
+
+
+def test_the_delayed_rank_is_named_as_the_straggler(job):
+    jobs = summarize([job[0] / "traces" / "ddp"]).jobs
+    assert [(found.ranks, found.straggler) for found in jobs] == [([0, 1], 0), ([0, 1], 1)]
+    for found in jobs:
+        assert found.lateness.phase == "data"
+        assert found.lateness.phase_excess_us == pytest.approx(200_000, rel=0.5)
+        assert {c.name for c in found.collectives} >= {"all_reduce"}
 
 
 def test_ranks_of_different_speeds_take_the_same_steps(job):
