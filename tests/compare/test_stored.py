@@ -154,6 +154,19 @@ def test_waiting_for_the_device_does_not_repeat_its_change_in_the_phases(tmp_pat
     ]
 
 
+def test_recomputation_outside_a_module_call_is_still_that_modules(tmp_path):
+    def written(extra):
+        built = Builder()
+        built.annotation("module: block", 0, 100)
+        built.op("aten::mm", 10, 50, sequence=1)
+        built.node("MmBackward0", 200, 500 + extra, 1)
+        built.op("aten::tanh", 210, 100 + extra, AUTOGRAD, sequence=2)
+        return built.write(tmp_path / f"{extra}.json")
+
+    (found,) = compare_paths(written(0), written(300)).cases
+    assert deltas(found.modules) == {"block": 300}
+
+
 def test_a_stall_or_a_slow_traced_process_is_not_blamed_on_an_operator(compared):
     before = case([[1000]] * 3, trace({"aten::mm": 900, "aten::add": 100}))
     thrice_as_slow = {"aten::mm": [2700, 9000, 2700], "aten::add": 600}

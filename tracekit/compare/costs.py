@@ -170,7 +170,7 @@ def _modules(analysed: Analysed, steps: _Steps, on_host: _Work, on_device: _Work
     # A call's span holds its forward operators and the Python between them.
     own = calls.duration - sum_by(calls.parent + 1, calls.duration, len(calls) + 1)[1:]
     phase = analysed.events.inferred_phase
-    apart = (tree.of_host < 0) | ((phase == BACKWARD) & ~tree.recomputed)
+    apart = (tree.of_host < 0) | ((phase == BACKWARD) & ~tree.in_recomputed_call)
     # The host rows around a call have counted that Python already, and give it up.
     outermost = np.flatnonzero(calls.parent < 0)
     inside = sum_by(on_host.step + 1, on_host.time * ~apart, steps.count + 1)[1:]
