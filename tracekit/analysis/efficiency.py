@@ -82,8 +82,7 @@ def efficiency(trace: Trace, counted: Counted, gpus: list[str], peaks: Peaks) ->
     rows, count = counted.rows, len(counted.kinds)
 
     def launched(time: Array) -> Array:
-        own = sum_by(device.operator + 1, time, len(host) + 1)[1:]
-        return arrays.subtree_sums(own, host.last)[rows]
+        return arrays.subtree_sums(trace.by_operator(time), host.last)[rows]
 
     time = launched(device.duration) if len(device) else host.duration[rows]
     on_tensor_cores = launched(device.duration * trace.named(device, uses_tensor_cores))

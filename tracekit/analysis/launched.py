@@ -6,9 +6,9 @@ import numpy as np
 from msgspec import Struct
 
 from tracekit.analysis.kernel_names import short_name
+from tracekit.analysis.operators import table_names
 from tracekit.analysis.timeline import MOST_LEVELS
 from tracekit.trace.arrays import Array, at, sum_by
-from tracekit.trace.kinds import STEP_PREFIX, Kind
 from tracekit.trace.table import Trace
 
 
@@ -35,8 +35,8 @@ class Launches(Struct):
 def launches(trace: Trace, most: int) -> Launches:
     host, device = trace.host, trace.device
     work, caller = _callers(trace)
-    names = [*trace.names, STEP_PREFIX.replace("#", "*")]
-    name = np.where(host.kind[caller] == Kind.STEP, len(trace.names), host.name[caller])
+    names, name = table_names(trace)
+    name = name[caller]
     details, detail = np.unique(host.detail[caller], return_inverse=True)
     dims = [trace.detail(index).get("Input Dims") for index in details.tolist()]
     texts = np.array(["" if each is None else json.dumps(each) for each in dims], object)

@@ -11,7 +11,7 @@ from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at
 from tracekit.trace.table import Spans
 
-_FRAME_PREFIX = "nn.Module: "
+MODULE_PREFIXES = (MODULE_PREFIX, "nn.Module: ")  # our own marks first
 _MOST_NESTED_CHECKPOINTS = 3
 
 
@@ -33,7 +33,7 @@ class ModuleTree(Struct, frozen=True):
 
 def find_modules(events: Attribution) -> ModuleTree | None:
     trace, host, frames = events.trace, events.trace.host, events.trace.frames
-    for prefix in (MODULE_PREFIX, _FRAME_PREFIX):
+    for prefix in MODULE_PREFIXES:
         if len(rows := np.flatnonzero(trace.named(frames, starting=prefix))):
             break
     else:

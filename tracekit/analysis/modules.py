@@ -60,8 +60,7 @@ def modules(
         "recompute": tree.recomputed,
     }
     module = np.where(tree.of_host < 0, count - 1, tree.of_host)
-    call_time = tree.calls.duration
-    call_time = call_time - sum_by(tree.calls.parent + 1, call_time, len(call_time) + 1)[1:]
+    call_time = tree.calls.outside_children
     computing = np.flatnonzero(events.is_compute & (device.launch >= 0))
     kernel_time = sum_by(device.launch[computing], device.duration[computing], len(host))
     own = {}

@@ -11,7 +11,7 @@ from msgspec import Struct
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at, sum_by
 from tracekit.trace.kinds import Kind
-from tracekit.trace.table import Trace
+from tracekit.trace.table import HostEvents, Trace
 
 _KIND_LABELS = ("annotation", "annotation", "operator", "runtime")
 _ALL_STEPS = "ProfilerStep*"
@@ -35,18 +35,14 @@ def operators(trace: Trace, *, by_shape: bool = False) -> list[Operator]:
     host, device = trace.host, trace.device
     if not len(host):
         return []
-    names = [*trace.names, _ALL_STEPS]
-    name = np.where(host.kind == Kind.STEP, len(trace.names), host.name)
+    names, name = table_names(trace)
     key = name * np.int64(len(_KIND_LABELS)) + host.kind
     shapes: list[str | None] = [None]
     if by_shape:
         shapes, shape = _shapes(trace)
         key = key * len(shapes) + shape
 
-    # Torch folds an only child into a parent of the same name.
-    repeats = np.flatnonzero(name == at(name, host.parent, -1))
-    above = host.parent[repeats]
-    repeats = repeats[(above == repeats - 1) & (host.last[above] == host.last[repeats])]
+    repeats = folded_rows(host, name)
     if (key[repeats] != key[repeats - 1]).any():
         survives = np.ones(len(host), bool)
         survives[repeats] = False
@@ -59,7 +55,7 @@ def operators(trace: Trace, *, by_shape: bool = False) -> list[Operator]:
     calls = np.bincount(group) - np.bincount(group[repeats], minlength=len(keys))
     times = [sum_by(group, host.self_time, len(keys)), surviving(host.duration)]
     if len(device):
-        own = sum_by(device.operator + 1, device.duration, len(host) + 1)[1:]
+        own = trace.by_operator(device.duration)
         times += [sum_by(group, own, len(keys)), surviving(arrays.subtree_sums(own, host.last))]
     order = np.lexsort((-times[0], -times[2 if len(device) else 0]))
     name_and_kind, shape = np.divmod(keys[order], len(shapes))
@@ -76,6 +72,20 @@ def operators(trace: Trace, *, by_shape: bool = False) -> list[Operator]:
             _pick(shapes, shape),
         )
     )
+
+
+def table_names(trace: Trace, steps_as: str = _ALL_STEPS) -> tuple[list[str], Array]:
+    """The names, with one for all steps added last, and each host row's place among them."""
+    host = trace.host
+    return [*trace.names, steps_as], np.where(host.kind == Kind.STEP, len(trace.names), host.name)
+
+
+def folded_rows(host: HostEvents, name: Array) -> Array:
+    """Torch folds an only child into a parent of the same name, so it is no call of its own."""
+    rows = np.flatnonzero(name == at(name, host.parent, -1))
+    above = host.parent[rows]
+    folded: Array = rows[(above == rows - 1) & (host.last[above] == host.last[rows])]
+    return folded
 
 
 def _pick(values: Sequence[Any], indices: Array) -> list[Any]:

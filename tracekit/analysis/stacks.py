@@ -8,11 +8,12 @@ import numpy as np
 
 from tracekit.analysis.attribution import Attribution
 from tracekit.analysis.kernel_names import short_name
+from tracekit.analysis.operators import table_names
 from tracekit.analysis.timeline import depths
 from tracekit.marks import MODULE_PREFIX
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at, sum_by
-from tracekit.trace.kinds import STEP_PREFIX, Kind
+from tracekit.trace.kinds import Kind
 from tracekit.trace.table import Spans, Trace
 
 Stack = tuple[str, ...]
@@ -41,8 +42,7 @@ def stacks(
     if steps is not None:
         wanted &= np.isin(events.steps.at_time(time), steps)
 
-    names = [*trace.names, STEP_PREFIX.replace("#", "*")]
-    name = np.where(host.kind == Kind.STEP, len(trace.names), host.name)
+    names, name = table_names(trace)
     host_path, host_stacks = _paths(host, name, names)
     frame_path, frame_stacks = _paths(frames, frames.name, names)
     annotation = arrays.nearest(host.parent, (host.kind <= Kind.ANNOTATION) & (host.operator < 0))
@@ -62,7 +62,7 @@ def stacks(
 
 def _module_marks(trace: Trace) -> Spans:
     frames = trace.frames
-    rows = np.flatnonzero(trace.named(frames, lambda name: name.startswith(MODULE_PREFIX)))
+    rows = np.flatnonzero(trace.named(frames, starting=MODULE_PREFIX))
     track, start, end = frames.track[rows], frames.start[rows], frames.end[rows]
     return Spans(frames.name[rows], track, start, end, arrays.parents(track, start, end))
 

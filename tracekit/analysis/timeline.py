@@ -10,14 +10,13 @@ from msgspec import Struct
 
 from tracekit.analysis.attribution import NO_PHASE, Attribution
 from tracekit.analysis.kernel_names import KernelClass, short_name
-from tracekit.marks import MODULE_PREFIX
+from tracekit.analysis.module_tree import MODULE_PREFIXES
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at
 from tracekit.trace.kinds import Kind
 from tracekit.trace.table import Table
 
 MOST_LEVELS = 128
-_MODULES = (MODULE_PREFIX, "nn.Module: ")
 _COLOURS = ("annotation", "module", "python", "collective", "copy")
 _ANNOTATION, _MODULE, _PYTHON, _COLLECTIVE, _COPY = range(len(_COLOURS))
 
@@ -79,7 +78,7 @@ class Timeline:
         trace = events.trace
         self._events, self._python = events, python
         self._tables = trace.host, trace.device, trace.frames
-        self._is_module = trace.named(trace.frames, lambda name: name.startswith(_MODULES))
+        self._is_module = trace.named(trace.frames, starting=MODULE_PREFIXES)
         parts = self._parts()
         groups, lanes = _lanes(parts, trace.tracks)
         lane = np.concatenate(lanes)

@@ -16,7 +16,7 @@ from tracekit.trace.read import read_trace
 
 _Value = TypeVar("_Value")
 # File times move in ticks, so a file this fresh could change again without its stamp changing.
-_SETTLED_NS = 50_000_000
+SETTLED_NS = 50_000_000
 
 
 class _Recent(Generic[_Value]):
@@ -55,7 +55,7 @@ def _stamp(source: Source, *extra: Hashable) -> Hashable:
         status = Path(source.path).stat()
     except OSError:  # a URL, or a file that reading will report
         return None
-    if time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
+    if time.time_ns() - status.st_ctime_ns < SETTLED_NS:
         return None
     file = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return file, hash(repr(source)), *extra

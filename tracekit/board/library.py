@@ -23,7 +23,6 @@ from tracekit.store.discover import Found, Skipped, Source, discover
 from tracekit.store.files import is_url, list_files
 
 _LONGEST_WAIT_S = 0.4
-_SETTLED_NS = 50_000_000
 _OUTSIDE = "is a link that leads out of the log directory. Copy it in, or open its own folder."
 
 
@@ -206,6 +205,6 @@ def _stamp(source: Source) -> tuple[Any, ...]:
         status = Path(source.path).stat()
     except OSError:
         return 0, source.path
-    may_change_unseen = time.time_ns() - status.st_ctime_ns < _SETTLED_NS
+    may_change_unseen = time.time_ns() - status.st_ctime_ns < cache.SETTLED_NS
     times = status.st_mtime_ns, status.st_ctime_ns, may_change_unseen
     return status.st_size, *times, hash(msgspec.json.encode(source))

@@ -8,16 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tracekit.analysis.attribution import BACKWARD, NO_PHASE, Attribution
-from tracekit.analysis.idle import blocking_calls
+from tracekit.analysis.idle import BETWEEN_OPERATORS, blocking_calls
 from tracekit.analysis.kernels import NO_OPERATOR
 from tracekit.analysis.modules import OUTSIDE
+from tracekit.analysis.operators import folded_rows, table_names
 from tracekit.api.summary import Analysed
 from tracekit.compare.model import Clock
 from tracekit.marks import PHASE_PREFIX
 from tracekit.trace.arrays import Array, at, covered, sum_by
 from tracekit.trace.kinds import Kind
-
-BETWEEN = "(between operators)"
 
 
 class Cost(NamedTuple):
@@ -113,19 +112,19 @@ def step_costs(analysed: Analysed) -> StepCosts:
     on_host = _Work("host", steps.count, steps.of(host.start), _without_waiting(events))
     on_device = _Work("device", steps.count, steps.of(launched), device.duration)
 
-    phase_names = [*events.phase_names, BETWEEN]
+    phase_names = [*events.phase_names, BETWEEN_OPERATORS]
     phase = np.where(events.phase == NO_PHASE, len(events.phase_names), events.phase)
     working = replace(on_host, time=_without_blocking(events, on_host.time))
     phases = working.by(phase_names, phase)
     phases |= on_device.by(phase_names, events.device_phase)
 
-    names = [*trace.names, BETWEEN, NO_OPERATOR]
-    name = np.where(host.kind == Kind.STEP, len(trace.names), host.name)
-    # As in torch's table, an only child with its parent's name is no call of its own.
-    repeats = (name == at(name, host.parent, -1)) & (at(host.last, host.parent, -1) == host.last)
-    operators = on_host.by(names, name, ~(repeats & (host.parent == np.arange(len(host)) - 1)))
-    if between := operators.get((BETWEEN, "host")):
-        operators[BETWEEN, "host"] = between._replace(calls=None)
+    names, name = table_names(trace, steps_as=BETWEEN_OPERATORS)
+    names.append(NO_OPERATOR)
+    is_call = np.ones(len(host), bool)
+    is_call[folded_rows(host, name)] = False
+    operators = on_host.by(names, name, is_call)
+    if between := operators.get((BETWEEN_OPERATORS, "host")):
+        operators[BETWEEN_OPERATORS, "host"] = between._replace(calls=None)
     launching = on_device.by(names, at(name, device.operator, len(names) - 1))
     for (operator, clock), cost in launching.items():
         operators[operator, clock] = cost._replace(
@@ -168,7 +167,7 @@ def _modules(analysed: Analysed, steps: _Steps, on_host: _Work, on_device: _Work
     calls, names = tree.calls, [*tree.paths, OUTSIDE]
     module = np.where(tree.of_host < 0, len(tree.paths), tree.of_host)
     # A call's span holds its forward operators and the Python between them.
-    own = calls.duration - sum_by(calls.parent + 1, calls.duration, len(calls) + 1)[1:]
+    own = calls.outside_children
     phase = analysed.events.inferred_phase
     apart = (tree.of_host < 0) | ((phase == BACKWARD) & ~tree.in_recomputed_call)
     # The host rows around a call have counted that Python already, and give it up.

@@ -56,6 +56,13 @@ class Spans(Table):
         """The row of each span's last descendant."""
         return arrays.last_descendants(self.parent)
 
+    @property
+    def outside_children(self) -> Array:
+        """Each span's duration less its children's."""
+        duration = self.duration
+        own: Array = duration - arrays.sum_by(self.parent + 1, duration, len(self) + 1)[1:]
+        return own
+
     def within(self, wanted: Array) -> Array:
         """Which rows are wanted or lie inside one that is."""
         reach = np.maximum.accumulate(np.where(wanted, self.last, -1))
@@ -95,9 +102,7 @@ class HostEvents(Spans):
 
     @cached_property
     def self_time(self) -> Array:
-        duration = self.duration
-        children = arrays.sum_by(self.parent + 1, duration, len(self) + 1)[1:]
-        return np.where(self.detached, 0, np.maximum(duration - children, 0))
+        return np.where(self.detached, 0, np.maximum(self.outside_children, 0))
 
     @cached_property
     def operator(self) -> Array:
@@ -199,6 +204,10 @@ class Trace:
     @property
     def has_operators(self) -> bool:
         return bool((self.host.kind == Kind.OPERATOR).any())
+
+    def by_operator(self, values: Array) -> Array:
+        """A value of each device event, summed for the host row of its operator."""
+        return arrays.sum_by(self.device.operator + 1, values, len(self.host) + 1)[1:]
 
     def detail(self, index: int) -> dict[str, Any]:
         """The arguments that a row's `detail` refers to, under Kineto's own keys."""
