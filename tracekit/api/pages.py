@@ -17,6 +17,7 @@ from tracekit.analysis.timeline import Timeline
 from tracekit.analysis.timing import StepTiming
 from tracekit.api import Options, Summary, TraceSummary
 from tracekit.store.case import Environment
+from tracekit.store.files import displayable
 from tracekit.trace.read import read_trace
 
 if TYPE_CHECKING:
@@ -99,7 +100,9 @@ def common_folder(paths: list[str]) -> str:
 
 def below(root: str, path: str) -> str:
     """The path from the root folder on, which tells nothing of the machine."""
-    return "." if path == root else path.removeprefix(root.rstrip("/") + "/") if root else path
+    return displayable(
+        "." if path == root else path.removeprefix(root.rstrip("/") + "/") if root else path
+    )
 
 
 def _moved(root: str, value: Any, *fields: str) -> Any:

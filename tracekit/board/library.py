@@ -207,4 +207,4 @@ def _stamp(source: Source) -> tuple[Any, ...]:
         return 0, source.path
     may_change_unseen = time.time_ns() - status.st_ctime_ns < cache.SETTLED_NS
     times = status.st_mtime_ns, status.st_ctime_ns, may_change_unseen
-    return status.st_size, *times, hash(msgspec.json.encode(source))
+    return status.st_size, *times, hash(repr(source))
