@@ -3,7 +3,7 @@
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -21,12 +21,13 @@ FORMATS = ("text", "json", "csv", "markdown", "html")
 _SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}
 _QUIET_SECONDS = 0.5
 
-format_option = click.option(
-    "--format",
-    "form",
-    type=click.Choice(FORMATS),
-    help="[default: by the suffix of --output, else text]",
-)
+
+def format_option_among(formats: Sequence[str]) -> Callable[[Any], Any]:
+    described = "[default: by the suffix of --output, else text]"
+    return click.option("--format", "form", type=click.Choice(formats), help=described)
+
+
+format_option = format_option_among(FORMATS)
 
 
 def output_path(text: str | None) -> Path | None:
@@ -62,9 +63,12 @@ output_option = click.option(
 )
 
 
-def chosen_format(form: str | None, output: Path | None) -> str:
+def chosen_format(form: str | None, output: Path | None, among: Sequence[str] = FORMATS) -> str:
     name = output.name.lower().removesuffix(".gz") if output else ""
-    return form or _SUFFIXES.get(Path(name).suffix, "text")
+    if (form := form or _SUFFIXES.get(Path(name).suffix, "text")) not in among:
+        command = click.get_current_context().command.name
+        raise UsageError(f"{output}: {command} writes no {form}. Give --format {', '.join(among)}.")
+    return form
 
 
 def width() -> int:

@@ -7,7 +7,6 @@ import click
 
 from tracekit.cli import output as out
 from tracekit.cli.summarize import _tune_process as tune_process
-from tracekit.errors import UsageError
 
 _FORMATS = ("text", "json", "markdown")
 
@@ -62,12 +61,7 @@ def _scale_option(name: str, help: str) -> Callable[[Callable[..., None]], Calla
     help="Change only this rank. Repeatable.",
 )
 @click.option("--keep-overhead", is_flag=True, help="Leave the profiler's own cost in.")
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(_FORMATS),
-    help="[default: by the suffix of --output, else text]",
-)
+@out.format_option_among(_FORMATS)
 @out.output_option
 def command(
     paths: tuple[str, ...],
@@ -90,10 +84,7 @@ def command(
     from tracekit.report import prediction as text
     from tracekit.summary.prediction import Request, predict
 
-    if (form := out.chosen_format(form, output)) not in _FORMATS:
-        raise UsageError(
-            f"{output}: predict writes no {form}. Give --format {', '.join(_FORMATS)}."
-        )
+    form = out.chosen_format(form, output, _FORMATS)
     scales = (
         *(Scale(*each) for each in scale),
         *(Scale(*each, "host") for each in scale_host),

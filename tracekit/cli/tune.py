@@ -34,12 +34,7 @@ class _Command(WithScriptArguments):
 @click.option("--only", metavar="REMEDY", multiple=True, help="Try only this remedy. Repeatable.")
 @click.option("--skip", metavar="REMEDY", multiple=True, help="Leave this one out. Repeatable.")
 @running_options
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(_FORMATS),
-    help="[default: by the suffix of --output, else text]",
-)
+@out.format_option_among(_FORMATS)
 @out.output_option
 def command(
     script: Path | None,
@@ -65,8 +60,7 @@ def command(
         raise click.UsageError("Name one SCRIPT, or a module with -m.")
     if not form and output and output.suffix in (".diff", ".patch"):
         form = "diff"
-    if (form := out.chosen_format(form, output)) not in _FORMATS:
-        raise UsageError(f"{output}: tune writes no {form}. Give --format {', '.join(_FORMATS)}.")
+    form = out.chosen_format(form, output, _FORMATS)
     program = Program(script) if script else find_module(module or "", Path.cwd())
     if output and output.suffix == ".py":
         raise UsageError(f"{output}: tune writes a report, and never a script. Name another file.")
