@@ -187,6 +187,24 @@ def test_a_rings_sends_and_receives_hide_no_straggler(tmp_path):
     assert (job.verdict, job.straggler, job.bubble) == ("straggler", 2, None)
 
 
+def test_a_ring_with_no_straggler_is_no_pipeline(tmp_path):
+    job = only_job(write(tmp_path, [in_a_ring(rank, late=None) for rank in range(4)]))
+    assert (job.verdict, job.straggler, job.bubble) == ("none", None, None)
+
+
+def test_a_stage_that_only_makes_room_for_its_input_is_in_no_ring(tmp_path):
+    traces = [Builder(distributedInfo={"rank": rank, "world_size": 2}) for rank in range(2)]
+    for t in range(0, 30_000, 10_000):
+        for trace in traces:
+            trace.step(t // 10_000, t, 10_000)
+        traces[0].op("aten::linear", t, 5000)
+        traces[0].annotation("gloo:send", t + 5000, 100)
+        traces[1].op("aten::empty", t, 10)
+        traces[1].annotation("gloo:recv", t + 10, 5090)
+        traces[1].op("aten::linear", t + 5100, 4900)
+    assert only_job(write(tmp_path, traces)).verdict == "pipeline"
+
+
 def test_a_collective_across_stages_names_nobody(tmp_path):
     """The first stage has more to do and ends last, so the second waits for it to reduce."""
     traces = [stage(rank, 2, 1) for rank in range(2)]

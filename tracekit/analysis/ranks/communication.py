@@ -52,7 +52,8 @@ class Communication(Struct, frozen=True):
     of them whose group is unknown. `world_assumed`: nothing says which groups there are.
 
     The exposed times are those in steady steps during which the rank computed nothing.
-    `work_before_exchange` counts what it launches in a step before its first send or receive.
+    `work_before_exchange` counts what it launches in a step before its first send or receive,
+    and `time_before_exchange` is how long that takes.
     """
 
     series: dict[Series, Calls]
@@ -62,6 +63,7 @@ class Communication(Struct, frozen=True):
     exposed_collective_ns: int
     exposed_send_receive_ns: int
     work_before_exchange: float | None = None
+    time_before_exchange: float = 0
 
 
 class _Description(NamedTuple):
@@ -101,6 +103,7 @@ def communication(events: Attribution, compared: Steps) -> Communication:
         return arrays.length(arrays.without(arrays.union(start[rows], end[rows]), computing))
 
     alone = end - start - arrays.covered(computing, start, end)
+    work, time = _before(events, compared, host.start[caller[steady & paired]])
     return Communication(
         series={
             key: Calls(start[rows], end[rows], size[rows], alone[rows])
@@ -111,21 +114,26 @@ def communication(events: Attribution, compared: Steps) -> Communication:
         world_assumed=not trace.groups and trace.world_size != 2,
         exposed_collective_ns=exposed(steady & ~paired),
         exposed_send_receive_ns=exposed(steady & paired),
-        work_before_exchange=_work_before(events, compared, host.start[caller[steady & paired]]),
+        work_before_exchange=work,
+        time_before_exchange=time,
     )
 
 
-def _work_before(events: Attribution, steps: Steps, times: Array) -> float | None:
-    """The kernels, or else operators, that the usual step launches before the first such time."""
+def _before(events: Attribution, steps: Steps, times: Array) -> tuple[float | None, float]:
+    """The kernels, or else operators, that the usual step launches before the first such time,
+    and how long they take."""
     if not len(times):
-        return None
-    host, times = events.trace.host, np.sort(times)
-    on_device = len(events.trace.device) > 0
-    work = events.launch_time[events.is_compute] if on_device else host.start[events.activities]
+        return None, 0
+    host, device, times = events.trace.host, events.trace.device, np.sort(times)
+    work = events.launch_time[events.is_compute] if len(device) else host.start[events.activities]
     step, first = np.unique(steps.steady_at(times), return_index=True)
     began = steps.start[steps.steady][step] if len(steps) else np.zeros(1, np.int64)
-    since, until = np.searchsorted(np.sort(work), [began, times[first]])
-    return median(until - since)
+    order = np.argsort(work)
+    since, until = np.searchsorted(work[order], [began, times[first]])
+    if not len(device):
+        return median(until - since), median(times[first] - began)
+    spent = np.append(0, np.cumsum(device.duration[events.is_compute][order]))
+    return median(until - since), median(spent[until] - spent[since])
 
 
 def _computing(events: Attribution) -> Intervals:

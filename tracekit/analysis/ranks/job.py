@@ -95,7 +95,8 @@ def _job(ranks: list[Digest]) -> Job:
     late = None
     if not matched.groups_unknown:
         late = _late(ranks, matched.matches, waits, whole_job=not missing)
-    if late and _same_stage(ranks):  # Their sends and receives are no pipeline's.
+    # The sends and receives of like ranks are no pipeline's.
+    if (late or (not missing and _start_together(ranks))) and _same_stage(ranks):
         per_rank = [structs.replace(rank, bubble_us=None) for rank in per_rank]
     verdict, obstacle = _verdict(per_rank, late, bool(missing), matched.groups_unknown)
     named = late if verdict == "straggler" else None
@@ -192,6 +193,12 @@ def _same_stage(ranks: list[Digest]) -> bool:
     work = [one.communication.work_before_exchange for one in ranks]
     known = [count for count in work if count is not None]
     return not known or (len(known) == len(work) and min(known) >= _ALIKE * max(known))
+
+
+def _start_together(ranks: list[Digest]) -> bool:
+    """A ring's members all compute before they exchange. A later stage only makes room."""
+    times = [one.communication.time_before_exchange for one in ranks]
+    return 2 * min(times) > max(times)
 
 
 def _late(
