@@ -48,6 +48,21 @@ def test_the_interval_is_students_on_log_times(interleaved, student):
     )
 
 
+@pytest.mark.parametrize(
+    ("counts", "interleaved", "trim"),
+    [((6, 13), False, 0.2), ((2, 5), False, 0.2), ((6, 6), True, 0.2), ((24, 24), True, 0.3)],
+)
+def test_the_trimmed_interval_is_that_of_scipys_yuen_test(counts, interleaved, trim):
+    from scipy import stats
+
+    old, new = (np.random.default_rng(seed).normal(7, 0.1, n) for seed, n in enumerate(counts))
+    found = estimate(np.exp(old)[:, None], np.exp(new)[:, None], 0.99, interleaved)
+    samples = (new - old, np.zeros_like(old)) if interleaved else (new, old)
+    test = stats.ttest_ind(*samples, equal_var=False, trim=trim)
+    assert np.log(found.interval) == pytest.approx(test.confidence_interval(0.99))
+    assert found.degrees == pytest.approx(test.df)
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
     ("ratio", "expected"), [(1, "same"), (1.02, "same"), (1.1, "slower"), (0.9, "faster")]

@@ -1,7 +1,6 @@
 """From each process's clock readings to a ratio, its interval and a verdict."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracekit.compare.model import Verdict
+from tracekit.trace.arrays import Array
 
 CONFIDENCE = 0.95
 TOLERANCE = 0.05
@@ -127,22 +127,41 @@ def _of_values(
 
     Paired, it tests each turn's log ratio against zero: a slow spell covers both, and cancels.
     """
-    old, new = np.log(before), np.log(after)
-    fewest = min(len(old), len(new))
-    from scipy import stats  # A second to import, which bare traces need not pay.
+    from scipy.special import stdtrit  # Its `stats` has the whole test, but a second's import.
 
-    level, trim = stats.trim_mean(old, _TRIM), _TRIM
+    old, new = np.log(before), np.log(after)
+    level = _trimmed(old, _TRIM)
     if paired:
-        old, new = np.zeros(fewest), new - old
-        trim = _TRIM_OF_PAIRS if fewest >= _MANY_PAIRS else _TRIM
-    change = stats.trim_mean(new, trim) - stats.trim_mean(old, trim)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # Equal values have no spread.
-        test = stats.ttest_ind(new, old, equal_var=False, trim=trim)
-        bounds = np.nan_to_num(test.confidence_interval(confidence), nan=change)
-        degrees = float(np.nan_to_num(test.df, nan=1))
-    low, high = np.exp(np.clip(bounds, -_WIDEST_LOG, _WIDEST_LOG)).tolist()
-    return Estimate(math.exp(level), math.exp(level + change), (low, high), degrees=degrees)
+        parts = [_trimmed(new - old, _TRIM_OF_PAIRS if len(old) >= _MANY_PAIRS else _TRIM)]
+        change = parts[0].mean
+    else:
+        parts = [level, _trimmed(new, _TRIM)]
+        change = parts[1].mean - level.mean
+    variance = sum(part.variance for part in parts)
+    degrees = 1.0  # Where all values are equal.
+    if variance:
+        degrees = 1 / sum((part.variance / variance) ** 2 / part.degrees for part in parts)
+    reach = stdtrit(degrees, (1 + confidence) / 2) * math.sqrt(variance)
+    bounds = np.clip([change - reach, change + reach], -_WIDEST_LOG, _WIDEST_LOG)
+    low, high = np.exp(bounds).tolist()
+    before_us, after_us = math.exp(level.mean), math.exp(level.mean + change)
+    return Estimate(before_us, after_us, (low, high), degrees=degrees)
+
+
+class _Trimmed(NamedTuple):
+    """A trimmed mean, with the variance of that mean and its degrees of freedom."""
+
+    mean: float
+    variance: float
+    degrees: int
+
+
+def _trimmed(values: Array, share: float) -> _Trimmed:
+    aside = int(share * len(values))
+    kept = np.sort(values)[aside : len(values) - aside]
+    winsorized = np.clip(values, kept[0], kept[-1])
+    variance = winsorized.var() * len(values) / (len(kept) * (len(kept) - 1))
+    return _Trimmed(float(kept.mean()), float(variance), len(kept) - 1)
 
 
 def verdict(interval: tuple[float, float] | None, tolerance: float) -> Verdict:
