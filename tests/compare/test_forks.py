@@ -1,23 +1,31 @@
-"""Unmodified scripts whose runs are forked from a process that has loaded torch."""
+"""Unmodified scripts whose runs are forked from a process that has run their opening."""
 
 import json
 import os
 import random
+import subprocess
+import sys
+from contextlib import closing
 
 import pytest
 import torch
 
 from tests.record.stored import write
-from tracekit.record.source import Program, opens_with_torch
+from tracekit.record.forks import Forks, Preload
+from tracekit.record.messages import Entrance, Fork
+from tracekit.record.opening import opening_of, shared_statements
+from tracekit.record.source import Program
 
 SCRIPT = """
     import os, random, sys
+    os.environ["OMP_NUM_THREADS"] = "1"
     import torch
 
     loaded = "torch._dynamo" in sys.modules
     {setting}
     import torch._dynamo
 
+    assert torch.get_num_threads() == 1
     assert not os.path.exists("made.txt")
     with open("best.pt", "w") as best, open("made.txt", "w"):
         best.write("overwritten")
@@ -36,7 +44,15 @@ def runs(cli, folder, setting):
     script = write(folder, "train.py", SCRIPT.format(setting=setting))
     (folder / "best.pt").write_text("mine")
     options = "--processes=2", "--tolerance=10000", "--format=json", "--", "word"
-    result = cli("compare", script, script, *options, cwd=folder, input="fed")
+    result = cli(
+        "compare",
+        script,
+        script,
+        *options,
+        cwd=folder,
+        input="fed",
+        env=os.environ | {"OMP_NUM_THREADS": "2"},
+    )
     assert len(json.loads(result.stdout)["cases"][0]["after"]["process_us"]) == 2
     assert (folder / "best.pt").read_text() == "mine"
     assert not (folder / "made.txt").exists()
@@ -61,21 +77,90 @@ def test_a_variable_set_after_importing_torch_takes_effect(cli, tmp_path):
 
 
 def test_a_forked_run_that_hangs_is_stopped(cli, tmp_path):
-    hangs = write(tmp_path, "hangs.py", "import time, torch\ntime.sleep(600)")
+    hangs = write(tmp_path, "hangs.py", "import time, scipy\ntime.sleep(600)")
     result = cli("compare", hangs, hangs, "--time-limit=0.5", code=1)
     assert result.stderr.count("passed the time limit of 0.5 s") == 2
 
 
+SETS = "os.environ['A'] = '1'"
+TORCH, NN = "import torch", "from torch import nn"
+
+
 @pytest.mark.parametrize(
-    ("text", "expected"),
+    ("before", "after", "expected"),
     [
-        ('"""Words."""\nimport os\nimport numpy as np\nfrom torch import nn\nimport mine', True),
-        ("import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport torch", False),
-        ("import mine, torch", False),
-        ("import pandas\nimport torch", False),
-        ("def main():\n    import torch", False),
+        ('"""Words."""\nimport os, numpy as np\nfrom torch import nn as n', TORCH, [TORCH]),
+        (f"import os\n{SETS}\n{TORCH}", None, [SETS, TORCH]),
+        (f"import numpy, os\n{SETS}\n{TORCH}", None, ["import numpy", SETS, TORCH]),
+        (f"import os\n{SETS}\n{TORCH}", f"import os, torch\n{SETS}", []),
+        (f"import os\nos.environ['A'] = str(1)\n{TORCH}", None, []),
+        ("import pandas, torch", "import torch, pandas", []),
+        (f"{NN}\nimport pandas, scipy", f"import torch, scipy\n{NN}", [TORCH, NN, "import scipy"]),
+        (f"import torch, os\n{SETS}\nimport scipy", "import torch, scipy", [TORCH]),
+        ("import torch, pytest, scipy", None, [TORCH]),
+        ("import mine, scipy", None, [TORCH, NN]),
+        ("import empty.inner, torch", None, ["import scipy", TORCH]),
+        ("import absent, torch", None, []),
+        ("def main():\n    import torch", None, []),
     ],
 )
-def test_only_a_script_that_opens_with_torch_is_forked(tmp_path, text, expected):
-    write(tmp_path, "mine.py", "")
-    assert opens_with_torch(Program(write(tmp_path, "train.py", text))) is expected
+def test_what_two_scripts_can_share(tmp_path, before, after, expected):
+    write(tmp_path, "mine.py", f"import mine\n{NN}\nprint()\nimport pandas")
+    (tmp_path / "empty").mkdir()
+    write(tmp_path, "empty/__init__.py", "")
+    write(tmp_path, "empty/inner.py", "import scipy")
+    scripts = write(tmp_path, "a.py", before), write(tmp_path, "b.py", after or before)
+    assert shared_statements(*(opening_of(Program(s), tmp_path) for s in scripts)) == expected
+
+
+@pytest.mark.parametrize(
+    ("statement", "forks"),
+    [
+        ("import wave", True),
+        ("import colorsys", False),
+        ("import threading; threading.Timer(600, print).start()", False),
+    ],
+)
+def test_nothing_is_forked_that_hides_an_own_module_or_has_a_thread(tmp_path, statement, forks):
+    write(tmp_path, "colorsys.py", "")
+    with closing(Forks(Preload([statement], [str(tmp_path)]))) as server:
+        request = Fork((), Entrance("os", ""), "")
+        assert bool(server.start(request, dict(os.environ), None, None)) is forks
+
+
+def test_the_commands_own_process_does_not_wait_for_torch():
+    code = """
+import sys
+import tracekit.cli.record, tracekit.experiment.comparing, tracekit.experiment.tuning
+from tracekit.record.options import Options
+
+tracekit.experiment.isolation.isolator_for(Options())
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_scripts_full_collection_goes_through_what_was_preloaded():
+    code = """
+import gc, sys
+from tracekit.record.preloading import collect_since_preloading, preloading
+
+def is_in_sight():
+    return any(item is loaded for item in gc.get_objects())
+
+with preloading():
+    loaded = [[]]
+collect_since_preloading()
+gc.collect(1)
+assert not is_in_sight()
+gc.collect()
+assert is_in_sight()
+
+with preloading():
+    pass
+own = [[] for _ in range(1000)]
+gc.freeze()
+gc.collect()
+assert not is_in_sight()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -18,8 +18,9 @@ from tracekit.errors import UsageError
 from tracekit.experiment.isolation import isolator_for
 from tracekit.experiment.revisions import Script, is_dotted_name, script_at, split_revision
 from tracekit.experiment.script_side import ScriptSide
-from tracekit.record.forks import Forks
+from tracekit.record.forks import Forks, Preload
 from tracekit.record.isolator import Isolator
+from tracekit.record.opening import shared_statements
 from tracekit.record.options import Options
 from tracekit.record.plan import PlannedCase
 from tracekit.record.ranks import rank_and_size
@@ -90,11 +91,8 @@ def record_and_compare(before: str, after: str, request: Request) -> Comparison:
             for at in (0, 1)
             if at not in stored
         }
-        # For both sides or for neither, lest the way of starting pass for a difference.
-        if not stored and all(script.can_start_with_torch for script in live.values()):
-            forks = stack.enter_context(closing(Forks()))
-            for script in live.values():
-                script.start_from(forks)
+        if isolator and not stored:
+            _share_opening(live[0], live[1], stack)
         cases = _shared_cases(live, stored, request.options) if live else []
         looks = _looks(request, stored)
         goal = Goal(len(cases), len(looks), request.tolerance, request.fail_above)
@@ -116,17 +114,13 @@ def record_and_compare(before: str, after: str, request: Request) -> Comparison:
         changed = [case for case in comparison.cases if case.verdict in ("slower", "faster")]
         if stored or not changed:  # The best of several traces would not be a stored one's equal.
             return comparison
-        tracers = [script.tracer(scratch / "traces", stack) for script in live.values()]
         for case in changed:
             request.tell(f"{case.label}: {case.verdict}; tracing again to see why")
             wanted = case.scenario, case.params
-            old, new = next(
-                (old.case, new.case)
-                for old, new in cases
-                if (new.case.scenario, new.case.params) == wanted
+            again = next(
+                both for both in cases if (both[1].case.scenario, both[1].case.params) == wanted
             )
-            again = [CaseOfSide(tracers[0], old), CaseOfSide(tracers[1], new)]
-            _trace_further(again, [sides[0], sides[1]])
+            _trace_further(again, [sides[0], sides[1]], scratch / "traces")
         return compare()
 
 
@@ -149,6 +143,16 @@ def _open_side(
         script = Script(find_module(names[at], Path.cwd()).path, module=names[at])
     folder = (request.keep or scratch) / which
     return ScriptSide(names[at], script, folder, request.options, isolator, stack, request.tell)
+
+
+def _share_opening(before: ScriptSide, after: ScriptSide, stack: ExitStack) -> None:
+    """For both sides or for neither, lest the way of starting pass for a difference."""
+    old, new = before.opening(), after.opening()
+    if old and new and (statements := shared_statements(old, new)):
+        preload = Preload(statements, [str(old.folder), str(new.folder)])
+        forks = stack.enter_context(closing(Forks(preload)))
+        before.start_from(forks)
+        after.start_from(forks)
 
 
 def _shared_cases(
@@ -194,13 +198,13 @@ def _time_case(
             return
 
 
-def _trace_further(entries: list[CaseOfSide], sides: list[Side]) -> None:
+def _trace_further(entries: list[CaseOfSide], sides: list[Side], folder: Path) -> None:
     """One process's page faults or busy neighbour can outweigh the change in its trace."""
     deadline = time.monotonic() + _TRACING_SECONDS
     further: list[list[Measured]] = [[], []]
     for _ in range(_FURTHER_TRACES):
         for (script, case), traces in zip(entries, further, strict=True):
-            traces += script.trace(case)
+            traces += script.trace(case, folder)
         if time.monotonic() > deadline:
             break
     for side, traces in zip(sides, further, strict=True):

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -15,17 +14,15 @@ from tracekit.experiment.revisions import Script
 from tracekit.record.forks import Forks
 from tracekit.record.isolator import Isolator
 from tracekit.record.messages import Stopped
+from tracekit.record.opening import Opening, opening_of
 from tracekit.record.options import Options
 from tracekit.record.plan import PlannedCase
 from tracekit.record.runner import open_recorder
 from tracekit.record.scripts import ScriptRecorder
-from tracekit.record.source import Program, opens_with_torch
+from tracekit.record.source import Program
 from tracekit.store.case import CASE_FILE, Case, read_stored
 from tracekit.store.discover import Skipped
 
-# glibc gives freed memory back, or not, by the luck of the heap's layout, which the profiler's own
-# allocations change. The page faults that follow are then blamed on innocent operators.
-_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 # A further trace needs timings only to tell whether it is typical.
 _SAMPLES_BESIDE_A_TRACE = 3
 
@@ -45,7 +42,6 @@ class ScriptSide:
     ) -> None:
         self.name = name
         self._script = script
-        self._isolator = isolator
         self._tell = tell
         self._stopped: dict[str, Stopped] = {}
         self._timed: set[str] = set()
@@ -85,36 +81,27 @@ class ScriptSide:
     def processes(self, case: PlannedCase) -> list[Process]:
         return timed_processes(read_stored(self.recorder.folder_of(case) / CASE_FILE, Case))
 
-    def tracer(self, folder: Path, stack: ExitStack) -> "ScriptSide":
-        """The same script in a run apart, for further traces."""
-        script = replace(self._script, variables=_STEADY_HEAP | self._script.variables)
-        options = self.recorder.options
-        if not isinstance(self.recorder, ScriptRecorder):
-            options = msgspec.structs.replace(options, samples=_SAMPLES_BESIDE_A_TRACE)
-        side = ScriptSide(self.name, script, folder, options, self._isolator, stack, self._tell)
-        if isinstance(self.recorder, ScriptRecorder):
-            side.start_from(self.recorder.forks)
-        return side
-
-    @property
-    def can_start_with_torch(self) -> bool:
+    def opening(self) -> Opening | None:
+        """None where the runs are not for `Forks` to start."""
         recorder = self.recorder
-        is_seeded = recorder.options.seed is not None
-        return (
-            isinstance(recorder, ScriptRecorder)
-            and is_seeded
-            and opens_with_torch(recorder.program)
-        )
+        if not isinstance(recorder, ScriptRecorder) or recorder.options.seed is None:
+            return None
+        return opening_of(recorder.program, self._script.directory or Path.cwd())
 
-    def start_from(self, forks: Forks | None) -> None:
+    def start_from(self, forks: Forks) -> None:
         assert isinstance(self.recorder, ScriptRecorder)
-        self.recorder.forks = forks
-
-    def trace(self, case: PlannedCase) -> list[Measured]:
-        """Trace a case anew. Nothing, if that fails."""
         with self._environment():
-            stopped = self.recorder.record(case)
-        return [] if stopped else read_side(self.recorder.folder_of(case)).cases
+            self.recorder.start_from(forks)
+
+    def trace(self, case: PlannedCase, folder: Path) -> list[Measured]:
+        """Trace a case anew, in a run of its own under `folder`. Nothing, if that fails."""
+        options = msgspec.structs.replace(
+            self.recorder.options, samples=_SAMPLES_BESIDE_A_TRACE, keep_freed_memory=True
+        )
+        recorder = self.recorder.apart(folder, options)
+        with self._environment():
+            stopped = recorder.record(case)
+        return [] if stopped else read_side(recorder.folder_of(case)).cases
 
     def side(self, kept: bool) -> Side:
         cases = read_side(self.recorder.run.folder).cases if self._timed else []

@@ -1,4 +1,4 @@
-"""The recorder's end of `script_server`: runs of a script that need not wait for `import torch`."""
+"""The recorder's end of `script_server`: runs of a script that need not wait for its imports."""
 
 import os
 import select
@@ -15,6 +15,17 @@ from tracekit.record.messages import Fork
 from tracekit.record.processes import python_command
 
 _LONGEST_ANSWER = 32
+
+
+class Preload(msgspec.Struct):
+    """What a server runs before it forks. `folders` hold the scripts' own modules.
+
+    With `ahead_of_need` it also imports what the libraries would on first use.
+    """
+
+    statements: list[str]
+    folders: list[str]
+    ahead_of_need: bool = True
 
 
 class Forked:
@@ -44,19 +55,23 @@ class Forks:
     Two scripts that share it also share whatever luck there is in a process's memory layout.
     """
 
-    def __init__(self) -> None:
-        self._with_compiler = True
+    def __init__(self, preload: Preload) -> None:
+        self._preload = preload
         self._channels: dict[tuple[str | None, frozenset[tuple[str, str]]], socket.socket] = {}
         self._servers = ExitStack()
+
+    def prepare(self, variables: dict[str, str], directory: str | None) -> socket.socket:
+        """The way to the server, which loads in the background if it is new."""
+        key = directory, frozenset(variables.items())
+        if key not in self._channels:
+            self._channels[key] = self._serve(variables, directory)
+        return self._channels[key]
 
     def start(
         self, request: Fork, variables: dict[str, str], directory: str | None, stdin: int | None
     ) -> Forked | None:
-        """None if the server has failed. A fresh process then shows why, or does not fail."""
-        key = directory, frozenset(variables.items())
-        if key not in self._channels:
-            self._channels[key] = self._serve(variables, directory)
-        channel = self._channels[key]
+        """None if the server has given up. A fresh process then shows why, or does not fail."""
+        channel = self.prepare(variables, directory)
         with suppress(OSError), Path(os.devnull).open("rb") as nothing:
             source = nothing.fileno() if stdin in (None, subprocess.DEVNULL) else stdin
             socket.send_fds(channel, [msgspec.json.encode(request)], [source])
@@ -64,10 +79,10 @@ class Forks:
                 return Forked(channel, int(pid))
         return None
 
-    def leave_out_compiler(self) -> None:
-        """For scripts that set its variables after `import torch`."""
+    def load_nothing_ahead(self) -> None:
+        """For scripts that set variables which those imports read."""
         self.close()
-        self._with_compiler = False
+        self._preload.ahead_of_need = False
 
     def close(self) -> None:
         self._servers.close()
@@ -76,7 +91,7 @@ class Forks:
     def _serve(self, variables: dict[str, str], directory: str | None) -> socket.socket:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._servers.enter_context(ours)
-        arguments = str(theirs.fileno()), "compiler" if self._with_compiler else "torch"
+        arguments = str(theirs.fileno()), msgspec.json.encode(self._preload).decode()
         with theirs:
             server = subprocess.Popen(
                 python_command("tracekit.record.script_server", *arguments),

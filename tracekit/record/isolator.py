@@ -37,6 +37,11 @@ class Isolator(Protocol):
         cache. Processes on one machine that name the same `job` see each other's writes."""
 
 
+def prepare_entering(entrance: Entrance) -> None:
+    """Load what `enter` needs, once for all the processes that are forked from this one."""
+    import_module(entrance.module)
+
+
 def enter(entrance: Entrance) -> None:
     """Go on inside the view. This process must have a single thread."""
     import_module(entrance.module).enter(entrance.argument)

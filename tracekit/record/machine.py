@@ -43,6 +43,17 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
 
 
+def cuda_is_out_of_reach() -> bool:
+    """Whether there is a GPU that this process cannot use, as after a library started CUDA."""
+    if torch.cuda.device_count() == 0:
+        return False
+    try:
+        torch.cuda.init()
+    except RuntimeError:
+        return True
+    return False
+
+
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)

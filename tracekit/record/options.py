@@ -11,7 +11,8 @@ class Options(Struct, kw_only=True, frozen=True):
     `settings` holds the NAME and VALUE of each `--set`, and `scenarios` the functions to record
     (all, when empty). `directory` is the working directory of the script. `allow_writes` lets
     the runs that are repeated or cut short write to the user's files. `lines` follows the
-    user's lines, and those of the installed packages in `lines_in`.
+    user's lines, and those of the installed packages in `lines_in`. `keep_freed_memory` spares the
+    steps the page faults that glibc's handing memory back would cause.
 
     The rest concern unmodified scripts. `loop` says which to measure: by default the training, if
     there is any; with "none" the whole script is one region. `seed` seeds Python, NumPy and
@@ -36,3 +37,4 @@ class Options(Struct, kw_only=True, frozen=True):
     directory: str | None = None
     lines: bool = True
     lines_in: tuple[str, ...] = ()
+    keep_freed_memory: bool = False

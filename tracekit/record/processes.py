@@ -13,6 +13,8 @@ import psutil
 import tracekit
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HIGHEST_MMAP_THRESHOLD = 32 << 20
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -29,6 +31,15 @@ def end_with_parent() -> None:
     """Have Linux kill this process if its parent dies, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives it back, or not, by the luck of the heap's layout, which the profiler's own
+    allocations change. The page faults that follow are then blamed on innocent operators."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Another C library.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_MMAP_THRESHOLD, _HIGHEST_MMAP_THRESHOLD)
 
 
 def family(pid: int) -> list[psutil.Process]:

@@ -1,5 +1,6 @@
 """What recording a script comes to, whichever kind it is."""
 
+import copy
 import sys
 import uuid
 from abc import ABC, abstractmethod
@@ -8,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+from tracekit.record.folders import case_folder
 from tracekit.record.isolator import Isolated, Isolator
 from tracekit.record.messages import Stopped
 from tracekit.record.options import Options
 from tracekit.record.origin import origin_of
 from tracekit.record.plan import Plan, PlannedCase
 from tracekit.record.ranks import Team
-from tracekit.record.save import case_folder
 from tracekit.record.source import Program
 from tracekit.store.case import CASE_FILE, Case, Outcome, Timing, read_stored
 from tracekit.store.runs import RunWriter, replace_file
@@ -75,6 +76,13 @@ class Recorder(ABC):
     def run(self) -> RunWriter:
         """The run, begun on first use. Every rank has the same one."""
         return self._team.start_run(self._folder, [case.name for case in self.plan.cases])
+
+    def apart(self, folder: Path, options: Options) -> "Recorder":
+        """A recorder of the same plan into another run. It shares this one's loaded processes."""
+        other = copy.copy(self)
+        other._folder, other.options = folder.absolute(), options
+        vars(other).pop("run", None)
+        return other
 
     def folder_of(self, case: PlannedCase) -> Path:
         return case_folder(self.run.folder, case.name)

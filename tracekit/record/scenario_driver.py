@@ -1,6 +1,5 @@
 """Drives the passes with a scenario's step, which runs as often as they ask."""
 
-import gc
 from collections.abc import Callable
 
 import torch
@@ -13,6 +12,7 @@ from tracekit.record.driver import Driver
 from tracekit.record.live.obstacles import Rivals
 from tracekit.record.options import Options
 from tracekit.record.passes import Passes
+from tracekit.record.preloading import collect_since_preloading
 from tracekit.record.timing import WARMUPS, Step, Steps, drive
 from tracekit.record.tracer import Capture, Tracer
 from tracekit.record.watch.watch import Watch
@@ -79,7 +79,7 @@ class ScenarioDriver(Driver):
     def open_tracer(self) -> bool:
         if internals.profiler_is_on():
             self._refuse_rival()
-        gc.collect()
+        collect_since_preloading()
         with self._rivals.ignoring():
             self._tracer = Tracer(self.watch, self.step)
         return True

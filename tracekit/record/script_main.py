@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tracekit.record.messages import ScriptJob, ScriptReport
-from tracekit.record.processes import end_with_parent, without_our_frames
+from tracekit.record.processes import end_with_parent, keep_freed_memory, without_our_frames
 from tracekit.record.watch.stand_ins import AfterImport
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ def main() -> None:
     end_with_parent()
     job = msgspec.json.decode(sys.argv[1], type=ScriptJob)
     sys.argv = sys.argv[2:]
+    if job.options.keep_freed_memory:
+        keep_freed_memory()
     recording = _WhenTorchComes(job)
     # Registered first, so it runs last: after the script's threads and its own exit handlers.
     atexit.register(recording.finish)

@@ -1,13 +1,13 @@
-"""The process that loads torch once, and forks an isolated process for each run of a script.
+"""The process that runs scripts' opening once, and forks an isolated process for each run.
 
 Each request comes over a socket with the run's standard input. The answers are its process id, and
 then its exit code. A forked process goes on exactly as `script_main` does in a fresh one.
 """
 
-import gc
 import os
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,25 +16,34 @@ from typing import Any
 import msgspec
 
 from tracekit.record import script_main
-from tracekit.record.isolator import enter
+from tracekit.record.forks import Preload
+from tracekit.record.isolator import enter, prepare_entering
 from tracekit.record.messages import Fork
+from tracekit.record.preloading import preloading, run_statements
 from tracekit.record.processes import end_with_parent
-from tracekit.record.server import run_imports
+from tracekit.record.source import holds_module
 
 _LONGEST_REQUEST = 1 << 20
+_RECORDER = "import tracekit.record.live.script, tracekit.record.cost"
+# What a library imports only on first use, and nearly every script then waits for.
+_SOON_NEEDED = {"torch": "torch._dynamo", "transformers": "transformers.modeling_utils"}
 
 
 def main() -> None:
     end_with_parent()
-    channel, with_compiler = socket.socket(fileno=int(sys.argv[1])), sys.argv[2] == "compiler"
-    gc.disable()
-    run_imports(["import torch", "import tracekit.record.live.script"])
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    preload = msgspec.json.decode(sys.argv[2], type=Preload)
     settled: set[str] = set()
-    if with_compiler:  # Optimizers and the profiler import it, in half of torch's own time.
-        with _noting_reads(settled):
-            run_imports(["import torch._dynamo"])
-    gc.collect()
-    gc.enable()
+    at_start = set(sys.modules)
+    with preloading():
+        run_statements(preload.statements)
+        if "torch" in sys.modules:
+            run_statements([_RECORDER])
+        if preload.ahead_of_need and "torch" in sys.modules:
+            with _noting_reads(settled):
+                run_statements(f"import {m}" for by, m in _SOON_NEEDED.items() if by in sys.modules)
+    if _hides_own_module(sys.modules.keys() - at_start, preload.folders) or not _can_fork():
+        os._exit(0)
     with channel:
         request = _serve(channel)
     enter(request.entrance)
@@ -43,18 +52,39 @@ def main() -> None:
     script_main.main()
 
 
+def _hides_own_module(loaded: set[str], folders: list[str]) -> bool:
+    """Such as the script's own `datasets.py`, where a library has imported the package."""
+    packages = (name for name in loaded if "." not in name)
+    return any(holds_module(Path(folder), name) for name in packages for folder in folders)
+
+
+def _can_fork() -> bool:
+    """Neither a thread nor a GPU that a library has started would work in a fork."""
+    if threading.active_count() > 1:
+        return False
+    if "torch" not in sys.modules:
+        return True
+    from tracekit.record.machine import cuda_is_out_of_reach
+
+    if (pid := os.fork()) == 0:
+        os._exit(int(cuda_is_out_of_reach()))
+    return os.waitpid(pid, 0)[1] == 0
+
+
 def _serve(channel: socket.socket) -> Fork:
     """Returns only in a forked process."""
     while True:
         text, inputs, _, _ = socket.recv_fds(channel, _LONGEST_REQUEST, 1)
         if not text:
             os._exit(0)
+        request = msgspec.json.decode(text, type=Fork)
+        prepare_entering(request.entrance)
         if (pid := os.fork()) == 0:
             os.setsid()
             end_with_parent()
             os.dup2(inputs[0], 0)
             os.close(inputs[0])
-            return msgspec.json.decode(text, type=Fork)
+            return request
         os.close(inputs[0])
         channel.send(b"%d" % pid)
         channel.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from tracekit.errors import TracekitError
+from tracekit.record.folders import scratch_file
 from tracekit.record.forks import Forked, Forks
 from tracekit.record.isolator import Isolated, Isolator
 from tracekit.record.messages import Fork, ScriptJob, ScriptReport, Stopped
@@ -21,7 +22,6 @@ from tracekit.record.privacy import storable_message
 from tracekit.record.processes import explain_exit, family, kill, python_command
 from tracekit.record.ranks import Team
 from tracekit.record.recorder import Recorder
-from tracekit.record.save import scratch_file
 from tracekit.record.source import Program
 from tracekit.record.standard_input import input_for
 from tracekit.store.case import CASE_FILE, RUN_FILE, Run, Timing, read_stored
@@ -31,11 +31,7 @@ _SECONDS_TO_TIDY_UP = 10
 
 
 class ScriptRecorder(Recorder):
-    """The script is one case. `exit_code` is that of its latest process, as a shell gives it.
-
-    With `forks`, its isolated runs begin with torch loaded. That is for a script that opens with
-    torch, and a recording that seeds it: forks would otherwise draw the same numbers.
-    """
+    """The script is one case. `exit_code` is that of its latest process, as a shell gives it."""
 
     def __init__(
         self,
@@ -47,7 +43,7 @@ class ScriptRecorder(Recorder):
     ) -> None:
         super().__init__(program, folder, options, team, isolator)
         self.exit_code = 0
-        self.forks: Forks | None = None
+        self._forks: Forks | None = None
         self._early_timings: list[Timing] = []
         self._never_trains = False
 
@@ -59,6 +55,11 @@ class ScriptRecorder(Recorder):
             choose_device("cuda")
         stem = self.program.name.rpartition(".")[2] if self.program.module else self.script.stem
         return Plan([PlannedCase(name=folder_name(stem), scenario=stem)])
+
+    def start_from(self, forks: Forks) -> None:
+        """Fork the isolated runs. The recording must have a seed, or all would draw alike."""
+        self._forks = forks
+        forks.prepare(self._variables(), self.options.directory)
 
     def record(self, case: PlannedCase) -> Stopped | None:
         report, mishap = self._run(case, self.options, self.run)
@@ -103,8 +104,8 @@ class ScriptRecorder(Recorder):
             writable = [path.parent, run.folder] if run else [path.parent]
             start = partial(self._supervise, job)
             mishap, refusal = self._run_process(start, options.stop_early, writable)
-            if self.forks and _too_late(job).exists():
-                self.forks.leave_out_compiler()
+            if self._forks and _too_late(job).exists():
+                self._forks.load_nothing_ahead()
                 return self._run(case, options, run)
             report = ScriptReport(finished=False)
             if path.exists():
@@ -117,11 +118,11 @@ class ScriptRecorder(Recorder):
     def _is_module(self) -> bool:
         return self.program.module is not None
 
+    def _variables(self) -> dict[str, str]:
+        return os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if self.options.device == "cpu" else {})
+
     def _supervise(self, job: ScriptJob, isolated: Isolated | None) -> Stopped | None:
-        options = job.options
-        variables = os.environ | self._team.begin_job()
-        if options.device == "cpu":
-            variables["CUDA_VISIBLE_DEVICES"] = ""
+        options, variables = job.options, self._variables() | self._team.begin_job()
         script = self.program.module or (
             self.script.absolute() if options.directory else self.script
         )
@@ -132,9 +133,9 @@ class ScriptRecorder(Recorder):
         with input_for(keep=repeated or isolated is not None, may_ask=not repeated) as stdin:
             try:
                 forked = None
-                if self.forks and isolated and repeated:
+                if self._forks and isolated and repeated:
                     request = Fork(arguments, isolated.entrance, str(_too_late(job)))
-                    forked = self.forks.start(request, variables, options.directory, stdin)
+                    forked = self._forks.start(request, variables, options.directory, stdin)
                 process = forked or subprocess.Popen(
                     isolated.command(command) if isolated else command,
                     env=variables,

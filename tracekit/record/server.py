@@ -4,7 +4,6 @@ Jobs arrive on standard input, and messages leave on standard output. The end of
 means that the recorder is gone, and takes the running worker with it.
 """
 
-import gc
 import os
 import signal
 import sys
@@ -14,13 +13,13 @@ from typing import NoReturn
 
 import msgspec
 
-from tracekit.record.isolator import enter
+from tracekit.record.isolator import enter, prepare_entering
 from tracekit.record.messages import Exited, Job, Message, Started
+from tracekit.record.preloading import flush_output, preloading, run_statements
 from tracekit.record.processes import end_with_parent, family, kill
 
 # Optimizers and the profiler import dynamo on first use, which takes half as long as torch.
-_ALWAYS_PRELOADED = ["import torch._dynamo", "import tracekit.record.worker"]
-_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_ALWAYS_PRELOADED = ["import torch._dynamo", "import tracekit.record.worker, tracekit.record.cost"]
 _SECONDS_TO_REMOVE_FILES = 30
 
 
@@ -49,7 +48,7 @@ def main() -> None:
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
-            _flush()
+            flush_output()
             os._exit(0)
 
     def reap(pid: int) -> None:
@@ -60,12 +59,15 @@ def main() -> None:
 
     statements = msgspec.json.decode(sys.argv[1], type=list[str] | None)
     if statements is not None:
-        _preload(_ALWAYS_PRELOADED + statements)
+        with preloading():
+            run_statements(_ALWAYS_PRELOADED + statements)
     line = jobs.readline()
     while line:
         job = msgspec.json.decode(line, type=Job)
         if not hasattr(os, "fork"):
             work(job)
+        if job.entrance:
+            prepare_entering(job.entrance)
         pid = os.fork()
         if pid == 0:
             os.setpgid(0, 0)
@@ -81,32 +83,6 @@ def main() -> None:
             _kill_group(pid)
         reaper.join()
     os._exit(0)
-
-
-def _preload(statements: list[str]) -> None:
-    gc.disable()
-    run_imports(statements)
-    gc.freeze()  # Collections in a worker would otherwise copy every page of the libraries.
-    gc.enable()
-
-
-def run_imports(statements: list[str]) -> None:
-    """In such a way that this process can still be forked."""
-    # Libraries ask whether CUDA is available as they load; NVML answers without starting it.
-    borrowed = _NVML_CHECK not in os.environ
-    os.environ.setdefault(_NVML_CHECK, "1")
-    for statement in statements:
-        with suppress(Exception):  # The worker meets the same error, at the user's own line.
-            exec(statement, {})
-    if borrowed:
-        del os.environ[_NVML_CHECK]
-    _flush()
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
 
 
 def _kill_group(pid: int) -> None:

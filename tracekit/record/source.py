@@ -1,7 +1,6 @@
 """What can be told about a script from its text, without running it."""
 
 import ast
-import sys
 import sysconfig
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -90,7 +89,7 @@ def preloadable_imports(script: Path) -> list[str] | None:
         packages = imported_packages(node)
         if "torch" in packages and not sharing:
             break
-        if packages and sharing and all(_is_installed(name, script.parent) for name in packages):
+        if packages and sharing and all(is_installed(name, script.parent) for name in packages):
             statements.append(ast.unparse(node))
         elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
             sharing = False
@@ -98,25 +97,6 @@ def preloadable_imports(script: Path) -> list[str] | None:
             if not is_definition and "environ" in ast.unparse(node):
                 return None
     return statements
-
-
-def opens_with_torch(program: Program) -> bool:
-    """Whether nothing that could affect torch comes before the script imports it.
-
-    Other libraries may: some set the variables that torch's thread pools read as they load.
-    """
-    if program.module:  # Its packages run first.
-        return False
-    for node in parse(program.path).body:
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            continue
-        for package in imported_packages(node) or [""]:
-            is_harmless = package in sys.stdlib_module_names or package in ("numpy", "torch")
-            if not (is_harmless and _is_installed(package, program.path.parent)):
-                return False
-            if package == "torch":
-                return True
-    return False
 
 
 def imported_packages(node: ast.stmt) -> list[str]:
@@ -128,9 +108,9 @@ def imported_packages(node: ast.stmt) -> list[str]:
     return []
 
 
-def _is_installed(package: str, beside: Path) -> bool:
+def is_installed(package: str, beside: Path) -> bool:
     """The user's own modules are not: they may start threads or CUDA, which do not fork."""
-    if any((folder / name).exists() for folder in (beside, Path()) for name in _files(package)):
+    if holds_module(beside, package) or holds_module(Path(), package):
         return package == "tracekit"
     spec = find_spec(package)
     if spec is None:
@@ -138,8 +118,9 @@ def _is_installed(package: str, beside: Path) -> bool:
     if package == "tracekit" or not spec.has_location:
         return True
     origin = Path(spec.origin or "")
-    return "site-packages" in origin.parts or origin.is_relative_to(sysconfig.get_path("stdlib"))
+    among_packages = not {"site-packages", "dist-packages"}.isdisjoint(origin.parts)
+    return among_packages or origin.is_relative_to(sysconfig.get_path("stdlib"))
 
 
-def _files(package: str) -> tuple[str, str]:
-    return f"{package}.py", f"{package}/__init__.py"
+def holds_module(folder: Path, name: str) -> bool:
+    return (folder / f"{name}.py").exists() or (folder / name / "__init__.py").exists()

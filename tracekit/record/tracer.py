@@ -13,10 +13,10 @@ from tracekit.record.compiled.kernels import KernelMarks, opaque_warning
 from tracekit.record.cpu_blocks import CpuBlocks
 from tracekit.record.cut import Cut
 from tracekit.record.devices import main_device, profiled_accelerator
+from tracekit.record.folders import scratch_folder
 from tracekit.record.lines.following import LineFollowing
 from tracekit.record.model.marks import ModuleFinder
 from tracekit.record.model.modules import Discovered, resident
-from tracekit.record.save import scratch_folder
 from tracekit.record.session import Session
 from tracekit.record.source_notes import SourceNotes
 from tracekit.record.watch.watch import Watch

@@ -17,14 +17,14 @@ import torch
 from tracekit.errors import TracekitError
 from tracekit.record import internals
 from tracekit.record.cuda_graphs import GraphWatch
-from tracekit.record.machine import choose_device, seed_everything
+from tracekit.record.machine import choose_device, cuda_is_out_of_reach, seed_everything
 from tracekit.record.messages import Job, Measured, Message, Planned, Stage, Stopped, Unforkable
 from tracekit.record.model.marks import discover
 from tracekit.record.model.one_step import eager_cost
 from tracekit.record.passes import Passes
 from tracekit.record.plan import Call, PlannedCase, plan
 from tracekit.record.privacy import storable_error
-from tracekit.record.processes import without_our_frames
+from tracekit.record.processes import keep_freed_memory, without_our_frames
 from tracekit.record.ranks import agreement
 from tracekit.record.scenario_driver import ScenarioDriver
 from tracekit.record.source_notes import SourceNotes
@@ -57,7 +57,7 @@ def _plan(job: Job) -> Planned | Unforkable:
     if internals.cuda_started_before_fork():
         return Unforkable()
     namespace = import_scenarios(job)
-    if job.options.device != "cpu" and job.preloaded and _cuda_is_out_of_reach():
+    if job.options.device != "cpu" and job.preloaded and cuda_is_out_of_reach():
         return Unforkable()
     on_gpu = choose_device(job.options.device).type == "cuda"
     size = job.options.size or ("full" if on_gpu else "small")
@@ -65,19 +65,10 @@ def _plan(job: Job) -> Planned | Unforkable:
     return Planned(plan(namespace, options)[0], options)
 
 
-def _cuda_is_out_of_reach() -> bool:
-    """Whether there is a GPU that this process cannot use, as after a library started CUDA."""
-    if torch.cuda.device_count() == 0:
-        return False
-    try:
-        torch.cuda.init()
-    except RuntimeError:
-        return True
-    return False
-
-
 def _measure(job: Job, teardown: ExitStack, announce: Callable[[str], None]) -> Timing:
     age_the_heap()
+    if job.options.keep_freed_memory:
+        keep_freed_memory()
     announce("set-up")
     driver: ScenarioDriver | None = None
     # For the process's life, and from before the script is imported, which may compile.

@@ -57,7 +57,7 @@ class Diversion:
 
         # Not at the top: a supervisor imports this package, and NumPy would give it threads.
         from tracekit.experiment.isolation.scratch import Scratch
-        from tracekit.record.save import scratch_file
+        from tracekit.record.folders import scratch_file
 
         with scratch_file("view") as view, ExitStack() as stack:
             notes = view.parent.resolve()

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from tracekit.errors import TracekitError
 from tracekit.record import internals
+from tracekit.record.folders import case_folder
 from tracekit.record.live.steps import Evidence
 from tracekit.record.options import Options
 from tracekit.record.passes import Passes
 from tracekit.record.privacy import storable_error
-from tracekit.record.save import NoOperatorsError, case_folder
+from tracekit.record.save import NoOperatorsError
 from tracekit.record.source_notes import SourceNotes
 from tracekit.record.storing import case_of, store_capture
 from tracekit.record.tracer import Capture
