@@ -25,6 +25,8 @@ def compile_model(script: Script) -> Iterator[Proposal]:
 )
 def cuda_graphs(script: Script) -> Iterator[Proposal]:
     require(script.survey.on_cuda, "needs CUDA")
+    keeps = "the loop keeps its model's outputs, which a graph's next replay would overwrite"
+    require(not script.survey.keeps_outputs, keeps)
     if not script.survey.is_compiled:
         yield Proposal(_compiled(script, _GRAPHS))
         return
@@ -44,7 +46,10 @@ def cuda_graphs(script: Script) -> Iterator[Proposal]:
 
 def _compiled(script: Script, mode: str | None) -> list[Edit]:
     """In place, so that the names in the model's checkpoints stay as they are."""
-    if trainer := script.survey.trainer_of("transformers"):
+    survey = script.survey
+    # The Trainer's own switch also turns TF32 on.
+    may_lose_precision = survey.has_tf32 and not (survey.uses_tf32 or survey.is_half_precision)
+    if (trainer := survey.trainer_of("transformers")) and not may_lose_precision:
         chosen = {"torch_compile_mode": mode} if mode else {}
         return script.pass_to(trainer, {"torch_compile": "True", **chosen})
     arguments = f"mode={mode}" if mode else ""

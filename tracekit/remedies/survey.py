@@ -89,6 +89,7 @@ class Survey(Struct, kw_only=True):
     has_bfloat16: bool = False
     has_tf32: bool = False
     trains: bool = False
+    keeps_outputs: bool = False
     is_compiled: bool = False
     is_half_precision: bool = False
     uses_tf32: bool = False

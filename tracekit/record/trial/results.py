@@ -91,7 +91,7 @@ class Sampler(Listener):
         return {quantity: values for quantity, values in found.items() if values}
 
     def _note(self, quantity: str, value: object) -> None:
-        tensors = list(_tensors_in(value))[:_MOST_TENSORS]
+        tensors = list(tensors_in(value))[:_MOST_TENSORS]
         noted = self._steps[-1][quantity]
         noted.append(
             [x for tensor in tensors for x in _sampled(tensor, SAMPLES_OF_A_TENSOR).tolist()]
@@ -113,10 +113,10 @@ class Sampler(Listener):
             self._weights[weight] = count, _sampled(weight, count) if weight.requires_grad else None
 
 
-def _tensors_in(value: object) -> Iterator[Tensor]:
+def tensors_in(value: object) -> Iterator[Tensor]:
     for leaf in internals.leaves(value):
         if isinstance(leaf, Mapping):  # Such as a tokenizer's batch, which torch takes for a leaf.
-            yield from _tensors_in(dict(leaf))
+            yield from tensors_in(dict(leaf))
         elif isinstance(leaf, Tensor) and not (leaf.is_meta or leaf.is_nested):
             yield leaf
 

@@ -12,6 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
+from weakref import WeakSet
 
 import psutil
 import torch
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader
 
 from tracekit.analysis.lines.files import is_own
 from tracekit.record.devices import main_device
+from tracekit.record.trial.results import tensors_in
 from tracekit.record.trial.sites import frames_outwards, is_users, site_of, variable_for
 from tracekit.record.watch.activities import Activity, Arguments, Listener
 from tracekit.record.watch.stand_ins import AfterImport, StandIn
@@ -58,6 +60,7 @@ class _Step:
     models: dict[nn.Module, found.Model] = field(default_factory=dict)
     optimizers: list[Optimizer] = field(default_factory=list)
     backward: list[Site] | None = None
+    outputs: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
     batches: int = 0
     is_half_precision: bool = False
     uses_inference_mode: bool = False
@@ -74,7 +77,7 @@ class Surveyor(Listener):
         self._held: found.Variable | None = None
         self._loader_of: dict[int, DataLoader[Any]] = {}
         self._loaders: dict[DataLoader[Any], None] = {}
-        self._now, self._last, self._steps = _Step(), _Step(), 0
+        self._now, self._last, self._earlier, self._steps = _Step(), _Step(), _Step(), 0
         self._stack: list[Site] = []
         self._is_compiled = False
         for kind in (DataLoader, Optimizer):
@@ -137,6 +140,8 @@ class Surveyor(Listener):
         if activity is Activity.EPOCH:
             self._loader_of[id(result)] = source
         elif activity is Activity.MODEL and (model := self._now.models.get(source)):
+            with suppress(RuntimeError, NotImplementedError):  # It has no storage.
+                self._now.outputs.update(one.untyped_storage() for one in tensors_in(result))
             if isinstance(result, Tensor) and result.is_floating_point():
                 model.returns_tensor = self._is_called_directly()
                 self._now.is_half_precision |= result.dtype in _HALF
@@ -155,7 +160,8 @@ class Surveyor(Listener):
             self._loaders.clear()
         if self._steps <= _OBSERVED_STEPS:
             frames = self._frames()
-            self._last, self._stack = self._now, [site_of(frame) for frame in frames]
+            self._earlier, self._last = self._last, self._now
+            self._stack = [site_of(frame) for frame in frames]
             if self._trainer and not self._trainer[1].site:
                 self._held = variable_for(self._trainer[1].thing, frames)
         self._now = _Step()
@@ -185,6 +191,7 @@ class Surveyor(Listener):
             has_bfloat16=_cpu_has_bfloat16() if device.type == "cpu" else is_modern,
             has_tf32=is_modern and not torch.version.hip,
             trains=step.backward is not None or bool(step.optimizers),
+            keeps_outputs=bool(self._earlier.outputs - step.outputs),
             is_compiled=self._is_compiled,
             is_half_precision=step.is_half_precision
             or any(weight.dtype in _HALF for weight in weights)
