@@ -284,6 +284,13 @@ def compile_us() -> float:
     )
 
 
+def hash_compiler() -> None:
+    """The keys of the compiler's cache hold its own sources' hash, which a process keeps."""
+    for name in ("torch_key", "triton_key"):
+        if key := getattr(sys.modules.get("torch._inductor.codecache"), name, None):
+            key()
+
+
 def compiler_off() -> AbstractContextManager[object]:
     """Compiled code runs eagerly in this block, and stays as it was."""
     return torch.compiler.set_stance("force_eager") if COMPILER in sys.modules else nullcontext()

@@ -20,7 +20,8 @@ class Job(Struct, kw_only=True):
     """Plan a script, or time its case `case`. Given a `folder`, also trace and store it there.
 
     `module` is the script's dotted name, if it was given by that. With `trial`, a folder, run
-    the script or the case as the trial in that folder asks.
+    the script or the case as the trial in that folder asks. The server first runs the statements
+    `ahead`, for this job and all later ones.
     """
 
     script: str
@@ -33,6 +34,7 @@ class Job(Struct, kw_only=True):
     preloaded: bool = False
     entrance: Entrance | None = None
     trial: str | None = None
+    ahead: list[str] = []
 
 
 class ScriptJob(Struct):

@@ -66,6 +66,10 @@ def main() -> None:
         job = msgspec.json.decode(line, type=Job)
         if not hasattr(os, "fork"):
             work(job)
+        if job.ahead:
+            os.environ.update(job.variables)
+            with preloading():
+                run_statements(job.ahead)
         if job.entrance:
             prepare_entering(job.entrance)
         pid = os.fork()
