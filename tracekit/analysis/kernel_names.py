@@ -3,14 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from enum import IntEnum
 from functools import lru_cache
 from itertools import zip_longest
 
 from tracekit.analysis.demangle import demangle
+from tracekit.trace.kinds import Code
 
 
-class KernelClass(IntEnum):
+class KernelClass(Code):
     COLLECTIVE = 0
     COPY = 1
     ATTENTION = 2

@@ -1,6 +1,7 @@
 """What an event is, from its category and name in any year's spelling."""
 
 from enum import IntEnum
+from typing import Any
 
 from tracekit.marks import MODULE_PREFIX
 
@@ -13,7 +14,16 @@ MEMORY = "[memory]"
 OUT_OF_MEMORY = "[OutOfMemory]"
 
 
-class Kind(IntEnum):
+class Code(IntEnum):
+    """A value in a column of bytes. Beside any int but a plain one, numpy first widens such a
+    column to 64 bits, which makes a comparison take 15 times as long."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        plain = [int(one) if one is self else one for one in inputs]
+        return getattr(ufunc, method)(*plain, **options)
+
+
+class Kind(Code):
     """Among host events with equal times, the lower kind encloses the higher."""
 
     STEP = 0
