@@ -4,6 +4,7 @@ import pytest
 
 from tests.build import Builder, summary_of, training
 from tracekit.compare.sides import load_side
+from tracekit.report.sections.view import View
 from tracekit.report.text import render
 from tracekit.summary import summarize
 
@@ -72,7 +73,8 @@ def test_what_follows_the_last_step_is_in_no_phase(tmp_path):
     host = {name: row["host_us"] for name, row in summary_of(path)["phases"].items()}
     assert host.pop("(outside steps)") == 5000
     assert sum(host.values()) == 2000
-    assert "Outside the steps, and in no phase above: host 5.00 ms" in render(summarize([path]))
+    shown = render(summarize([path]), View(frozenset({"phases"})))
+    assert "Outside the steps, and in no phase above: host 5.00 ms" in shown
 
 
 def after_backward(tmp_path, add):

@@ -74,7 +74,7 @@ def test_a_count_left_by_earlier_profiling_is_in_no_formats_peak(tmp_path):
     head = check_formats(trace.write(tmp_path / "trace.json"))
     assert (head["peak_bytes"], head["peak_above_start"]) == (2 * MIB, True)
     shown = str(tracekit.load(tmp_path))
-    assert "+2.00 MiB" in shown and "102 MiB" not in shown and "100 MiB" not in shown
+    assert "2.00 MiB above the start" in shown and "102 MiB" not in shown and "100 MiB" not in shown
 
 
 def test_a_recorded_case_leads_with_the_clock_and_names_its_loop(tmp_path):
@@ -84,7 +84,7 @@ def test_a_recorded_case_leads_with_the_clock_and_names_its_loop(tmp_path):
     (case / "case.json").write_text(json.dumps(stored | {"loop": loop}))
     head = check_formats(case)
     assert (head["step_us"], head["step_basis"], head["ratio"]) == (100, "unprofiled", 3)
-    sentence = "each update by AdamW; steps 5 to 7 were traced and steps 9 to 18 were timed."
+    sentence = "each update by AdamW. Traced: steps 5-7. Timed: steps 9-18."
     shown = CliRunner().invoke(main, ["summarize", str(case)]).output
     assert sentence in " ".join(shown.split())
     assert tracekit.load(case).to_dict()["traces"][0]["loop"]["name"] == "AdamW"

@@ -1,6 +1,5 @@
 """`tracekit record`."""
 
-import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from tracekit.record.plan import PlannedCase
     from tracekit.record.recorder import Recorder
     from tracekit.record.scripts import ScriptRecorder
+    from tracekit.record.source import Program
 
 _SIGNALLED = 128  # A shell adds this to the number of the signal that ended a process.
 
@@ -86,9 +86,8 @@ def command(
         planned = [recorder for recorder in recorders if _can_plan(recorder)]
         if planned == recorders:
             check_choices(recorders, options)
-        code = _record_all(
-            [recorder for recorder in planned if recorder.plan.cases], processes, out
-        )
+        with_cases = [recorder for recorder in planned if recorder.plan.cases]
+        code = _record_all(with_cases, processes, out, _tune_command(programs, options.arguments))
     sys.exit(code or int(planned != recorders))
 
 
@@ -103,7 +102,16 @@ def _can_plan(recorder: "Recorder") -> bool:
         return False
 
 
-def _record_all(recorders: list["Recorder"], processes: int, out: Path) -> int:
+def _tune_command(programs: list["Program"], arguments: tuple[str, ...]) -> tuple[str, ...]:
+    """The script's arguments are not repeated, since they may hold a secret."""
+    path, module = programs[0]
+    script = ("-m", module) if module else (str(path),)
+    return ("tracekit", "tune", *script, *(("--", "ARGS") if arguments else ()))
+
+
+def _record_all(
+    recorders: list["Recorder"], processes: int, out: Path, tune: tuple[str, ...]
+) -> int:
     from tracekit.record.ranks import join_team
     from tracekit.record.scripts import ScriptRecorder
 
@@ -123,7 +131,9 @@ def _record_all(recorders: list["Recorder"], processes: int, out: Path) -> int:
         recorder.close()
     team.wait_for_all()
     if team.rank == 0:
-        _summarize(runs, out, any(isinstance(recorder, ScriptRecorder) for recorder in recorders))
+        has_script = any(isinstance(recorder, ScriptRecorder) for recorder in recorders)
+        can_tune = has_script and len(recorders) == team.size == 1 and not script_code
+        _summarize(runs, out, [tune] if can_tune else [], to_stderr=has_script)
         if failures:
             _tell(f"Error: {counted(failures, 'case')} failed; see above.")
     team.wait_for_all()
@@ -196,9 +206,12 @@ def _record_scenarios(recorder: "Recorder", processes: int, leads: bool) -> int:
     return list(ended.values()).count("failed")
 
 
-def _summarize(runs: list[Path], out: Path, to_stderr: bool) -> None:
+def _summarize(
+    runs: list[Path], out: Path, commands: list[tuple[str, ...]], *, to_stderr: bool
+) -> None:
     """A script's standard output stays its own, so its summary goes to standard error."""
     from tracekit.report import text
+    from tracekit.report.sections.view import View
     from tracekit.store.case import CASE_FILE
     from tracekit.store.history import HISTORY_FILE
     from tracekit.summary import Options, summarize
@@ -208,9 +221,9 @@ def _summarize(runs: list[Path], out: Path, to_stderr: bool) -> None:
     if not runs:
         return
     summary = summarize(runs, Options(details=False))
-    click.echo(text.render(summary, width=width()), err=to_stderr)
+    board = ("tensorboard", "--logdir", str(out))
+    view = View(arguments=tuple(map(str, runs)), commands=(*commands, board))
     tell(text.problems(summary))
-    is_traced = any(trace.traced for trace in summary.traces)
-    click.echo("\nRecorded. Next:" if is_traced else "\nNext:", err=True)
-    for words in (["tracekit", "summarize", *runs], ["tensorboard", "--logdir", out]):
-        click.echo("  " + printable(shlex.join(map(str, words))), err=True)
+    report, title, rest = text.render(summary, view, width()).rpartition("\nNext")
+    click.echo(report, err=to_stderr)
+    click.echo(title.lstrip() + rest, err=True)

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from tracekit.summary import Summary
 
 _SECTIONS = (
+    "findings",
     "path",
     "history",
+    "phases",
     "lines",
     "operators",
     "modules",
@@ -26,9 +28,10 @@ _SECTIONS = (
     "device",
     "kernels",
     "efficiency",
+    "cases",
     "ranks",
 )
-_WITHOUT_DETAILS = {"path", "history", "lines", "operators", "memory"}
+_WITH_DETAILS = {"modules", "device", "kernels", "efficiency", "ranks"}
 _SORTS = {
     "self-device": "self_device_us",
     "total-device": "total_device_us",
@@ -87,7 +90,7 @@ def command(
     peak_gbps: float | None,
     scheduler: str | None,
 ) -> None:
-    """Report operators, phases, memory and what to fix.
+    """Say what bounds a step, which lines and operators cost most, and what to fix.
 
     PATHS are traces (.json or .json.gz), memory snapshots (.pickle), folders of them, URLs such
     as s3://bucket/job, or - for standard input.
@@ -100,9 +103,11 @@ def command(
 
     form = out.chosen_format(form, output)
     sections = frozenset((*_SECTIONS, "all") if "all" in show else show)
+    if unfold and not sections:
+        sections = frozenset({"modules"})
     table = _checked_table(table, by_shape) if form == "csv" else table
     options = Options(
-        details=form not in ("text", "markdown") or bool(sections - _WITHOUT_DETAILS),
+        details=form not in ("text", "markdown") or bool(sections & _WITH_DETAILS),
         by_shape=by_shape or table == "operators_by_shape" or form == "html",
         sort=_SORTS[sort] if sort else None,
         match=_checked_pattern(match),
@@ -121,7 +126,8 @@ def command(
     unreadable = [skipped.path for skipped in summary.skipped if skipped.error]
     out.refuse_overwriting(output, [*paths, *unreadable, *(trace.path for trace in summary.traces)])
     if summary.traces or form == "json":
-        out.emit(_render(summary, form, View(sections, top, unfold), table), output)
+        view = View(sections, top, unfold, (*paths, "--all-runs") if all_runs else paths)
+        out.emit(_render(summary, form, view, table), output)
     out.tell(text.problems(summary))
     if not summary.traces and not any(skipped.error for skipped in summary.skipped):
         notes = " ".join(summary.notes)

@@ -17,8 +17,11 @@ from tracekit.report.escape import markdown, printable
 from tracekit.wording import shortened
 
 UNKNOWN = "-"
+CODE = "code"
+"""The title of a column of source lines. They are cut at the end, and names in the middle."""
 _GAP = "  "
 _NARROWEST_NAME = 26
+_NARROWEST_CODE = 18
 _Row = TypeVar("_Row")
 
 
@@ -29,11 +32,26 @@ class Heading:
 
 @dataclass
 class Paragraph:
-    """In text it follows the block before it directly, unless it stands `apart`."""
+    """In text it follows the block before it directly, unless it stands `apart`.
+
+    A `caption` stands apart too, and the table after it follows directly.
+    """
 
     text: str
     item: bool = False
     apart: bool = False
+    caption: bool = False
+
+
+@dataclass
+class Command:
+    """The words are quoted for a shell already."""
+
+    words: list[str]
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.words)
 
 
 @dataclass
@@ -45,7 +63,7 @@ class Table:
     labels: int = 1
 
 
-Block = Heading | Paragraph | Table
+Block = Heading | Paragraph | Command | Table
 
 
 def table(
@@ -64,17 +82,37 @@ def table(
 def as_text(blocks: Sequence[Block], width: int = 80) -> str:
     lines: list[str] = []
     for previous, block in zip([None, *blocks], blocks, strict=False):
-        follows = isinstance(block, Paragraph) and not block.apart
-        if previous and not isinstance(previous, Heading) and not follows:
+        if previous and not _follows_directly(previous, block):
             lines.append("")
         if isinstance(block, Table):
             lines += _table_lines(block, width)
         elif isinstance(block, Heading):
             title = _wrapped(block.text, width)
             lines += [*title, "=" * max(map(_width, title), default=0)]
+        elif isinstance(block, Command):
+            lines += _continued(block.words, width)
         else:
             lines += _wrapped(block.text, width, "- " if block.item else "")
     return "\n".join(lines)
+
+
+def _follows_directly(previous: Block, block: Block) -> bool:
+    if isinstance(previous, Heading) or (isinstance(previous, Paragraph) and previous.caption):
+        return True
+    if isinstance(block, Paragraph):
+        return not (block.apart or block.caption)
+    return isinstance(block, Command)
+
+
+def _continued(words: list[str], width: int) -> list[str]:
+    """Lines that a shell joins again. A word too long for one is left to the terminal to wrap."""
+    lines = [" "]
+    for word in map(printable, words):
+        if lines[-1].strip() and _width(f"{lines[-1]} {word} \\") > width:
+            lines[-1] += " \\"
+            lines.append("   " if _width(f"    {word} \\") <= width else "")
+        lines[-1] += f" {word}"
+    return lines
 
 
 def _wrapped(text: str, width: int, bullet: str = "") -> list[str]:
@@ -90,14 +128,13 @@ def _wrapped(text: str, width: int, bullet: str = "") -> list[str]:
 def _table_lines(block: Table, width: int) -> list[str]:
     """Names are shortened to fit. Columns that still do not fit go in a further table."""
     columns = [
-        _Column([title, *map(itemgetter(index), block.rows)])
+        _Column([title, *map(itemgetter(index), block.rows)], is_code=title == CODE)
         for index, title in enumerate(block.header)
     ]
     widths = [column.width for column in columns]
     labels = list(range(block.labels))
-    least = min(
-        sum(widths[i] + len(_GAP) for i in labels), _NARROWEST_NAME * len(labels), width * 2 // 3
-    )
+    narrowest = [_NARROWEST_CODE if title == CODE else _NARROWEST_NAME for title in block.header]
+    least = min(sum(min(widths[i] + len(_GAP), narrowest[i]) for i in labels), width * 2 // 3)
     groups: list[list[int]] = [[]]
     for index in range(block.labels, len(columns)):
         needed = least + sum(widths[i] + len(_GAP) for i in groups[-1]) + widths[index]
@@ -118,7 +155,8 @@ def _table_lines(block: Table, width: int) -> list[str]:
 class _Column:
     """Most columns are plain: each character takes one place, so no cell needs a closer look."""
 
-    def __init__(self, cells: list[str]) -> None:
+    def __init__(self, cells: list[str], *, is_code: bool) -> None:
+        self._is_code = is_code
         whole = "".join(cells)
         self._plain = whole.isprintable() and all(_width(letter) == 1 for letter in set(whole))
         self._cells = cells if self._plain else list(map(printable, cells))
@@ -127,6 +165,8 @@ class _Column:
     def fitted(self, room: int, *, is_label: bool) -> Iterable[str]:
         if self._plain and room >= self.width:
             return map(str.ljust if is_label else str.rjust, self._cells, repeat(room))
+        if is_label and self._is_code:
+            return (_fitted(shortened(cell, max(room, 1)), room, True) for cell in self._cells)
         if is_label:
             return _names(self._cells, room)
         return (_fitted(cell, room, False) for cell in self._cells)
@@ -178,6 +218,8 @@ def as_markdown(blocks: Sequence[Block]) -> str:
             parts.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body]))
         elif isinstance(block, Heading):
             parts.append(f"### {markdown(block.text)}")
+        elif isinstance(block, Command):
+            parts.append(f"    {printable(block.text)}")
         else:
             parts.append(("- " if block.item else "") + markdown(block.text))
     return "\n\n".join(parts)
@@ -202,6 +244,7 @@ def as_html(blocks: Sequence[Block]) -> str:
             body = "".join(row("td", cells, block.labels) for cells in block.rows)
             parts.append(f"<table>{row('th', block.header, block.labels)}{body}</table>")
         else:
-            parts.append(element("h4" if isinstance(block, Heading) else "p", block.text))
+            tag = {Heading: "h4", Paragraph: "p", Command: "pre"}[type(block)]
+            parts.append(element(tag, block.text))
     # Without these classes, Jupyter would typeset what stands between dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -25,13 +25,13 @@ def _description(loop: Loop) -> str:
         "model": f"is one call of {loop.name or 'the model'}",
         "user": "ends with each call of step() on the recording",
     }[loop.kind]
-    spans = {"traced": loop.traced, "timed": loop.timed}
-    which = " and ".join(_steps(*span, verb) for verb, span in spans.items() if span)
-    sentence = f"A step {step}; {which}." if which else f"A step {step}."
+    spans = {"Traced": loop.traced, "Timed": loop.timed}
+    which = [f"{verb}: {_steps(*span)}." for verb, span in spans.items() if span]
+    sentence = " ".join([f"A step {step}.", *which])
     if loop.may_train:
         return f"{sentence} The script was stopped there, so training may come later in it."
     return sentence
 
 
-def _steps(first: int, last: int, verb: str) -> str:
-    return f"step {first} was {verb}" if first == last else f"steps {first} to {last} were {verb}"
+def _steps(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first}-{last}"

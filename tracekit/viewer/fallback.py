@@ -6,12 +6,18 @@ from dataclasses import replace
 from tracekit.compare import Comparison
 from tracekit.report import comparison as comparison_report
 from tracekit.report import text
-from tracekit.report.blocks import Block, Heading, Paragraph, Table, as_html
+from tracekit.report.blocks import Block, Command, Heading, Paragraph, Table, as_html
+from tracekit.report.sections.view import View
 from tracekit.summary import Summary
 from tracekit.viewer.paths import shareable
 
 _LONGEST = 200_000
 _MOST_ROWS = 100
+_MOST_IN_FULL = 3
+_SIDE_BY_SIDE = View(frozenset({"cases", "ranks"}), top=_MOST_ROWS)
+_IN_FULL = View(
+    _SIDE_BY_SIDE.show | {"findings", "history", "phases", "lines", "operators", "device"}, top=10
+)
 
 
 def fallback(summary: Summary, comparison: Comparison | None) -> str:
@@ -19,7 +25,8 @@ def fallback(summary: Summary, comparison: Comparison | None) -> str:
     blocks: list[Block] = []
     if comparison:
         blocks += comparison_report.report(comparison) + comparison_report.problems(comparison)
-    blocks += text.problems(summary) + text.report(summary)
+    view = _IN_FULL if len(summary.traces) <= _MOST_IN_FULL else _SIDE_BY_SIDE
+    blocks += text.problems(summary) + text.report(summary, view)
     parts, room = [], _LONGEST
     for block in blocks:
         parts.append(as_html(_for_the_page(block)))
@@ -30,6 +37,8 @@ def fallback(summary: Summary, comparison: Comparison | None) -> str:
 
 
 def _for_the_page(block: Block) -> list[Block]:
+    if isinstance(block, Command):
+        return []
     if not isinstance(block, Table):
         return [replace(block, text=shareable(block.text))]
     rows = [list(map(shareable, row)) for row in block.rows[:_MOST_ROWS]]

@@ -11,12 +11,12 @@ _ROWS = 10
 
 
 def critical_path(trace: TraceSummary, view: View) -> list[Block]:
-    if "path" not in view.show or (path := trace.critical_path) is None:
+    if (path := trace.critical_path) is None:
         return []
 
     def parts(title: str, rows: list[Part] | None, *, kinds: bool = False) -> list[Block]:
         return table(
-            (rows or [])[: _ROWS if view.top is None else view.top or None],
+            view.first(rows or [], _ROWS),
             {
                 title: shown_name,
                 "kind": lambda part: part.kind if kinds else None,

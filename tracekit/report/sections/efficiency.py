@@ -14,11 +14,9 @@ _TYPE_NAMES = {"float": "float32", "double": "float64", "c10::Half": "float16", 
 
 
 def efficiency(trace: TraceSummary, view: View) -> list[Block]:
-    if "efficiency" not in view.show:
-        return []
     if trace.efficiency is None:
         return [Paragraph("Efficiency: no shapes (record_shapes=True records them).", apart=True)]
-    shown = view.first(trace.efficiency, "efficiency", 0)
+    shown = view.first(trace.efficiency)
     blocks: list[Block] = []
     if trace.utilization:
         blocks.append(Paragraph(_of_a_step(trace.utilization), apart=True))

@@ -23,46 +23,44 @@ _MEMORY = {"allocator": "held on {}", "heap": "on the heap", "resident": "reside
 
 
 def history(trace: TraceSummary, view: View) -> list[Block]:
-    full = "history" in view.show
     if (run := trace.history) is None:
-        return [Paragraph("History: only a script or a block has one.", apart=True)] if full else []
-    if trace.trigger and not full:
-        return []
-    blocks: list[Block] = [Paragraph(_pace(run), apart=True), *_curves(run, full)]
+        return [Paragraph("History: only a script or a block has one.", apart=True)]
+    where = _MEMORY[run.memory_basis].format(run.memory_device)
+    said = [_sparkline("step", run, run.step_us, time)]
+    if any(run.data_us):
+        said.append(_sparkline("data", run, run.data_us, time))
+    said.append(f"{_sparkline('held', run, run.allocated_bytes, size)} {where}")
+    blocks: list[Block] = [Paragraph(_pace(run), apart=True), *map(Paragraph, said)]
     blocks.append(Paragraph(_spent(run)))
-    if run.generation:
-        blocks += _generation(run.generation)
-    if not trace.traced and not trace.trigger:
-        blocks.append(Paragraph("No step has been traced."))
-    return blocks + (_in_full(run, view) if full else [])
+    return blocks + _generation(run.generation) + _tables(run, view)
+
+
+def pace_and_curve(trace: TraceSummary) -> list[Block]:
+    """A further trace's run is told of with the first."""
+    if (run := trace.history) is None or trace.trigger:
+        return []
+    curve = _sparkline("step", run, run.step_us, time)
+    return [Paragraph(_pace(run)), Paragraph(curve), *_generation(run.generation)]
 
 
 def _pace(run: History) -> str:
     said = f"{counted(run.steps, 'step')} in {time(run.total_us)}{_STATES[run.state]}."
     if steady := run.steady:
         share = steady.data_us / (steady.step_us or 1)
-        waiting = f", {percent(share)} of it waiting for data" if share >= 0.005 else ""
+        waiting = f", {percent(share)} waiting for data" if share >= 0.005 else ""
         span = f", steps {steady.first_step:,} to {steady.last_step:,}" if run.levels[1:] else ""
-        return f"Steady state{span}: {time(steady.step_us)} a step{waiting}. The run: {said}"
+        return f"Steady state{span}: {time(steady.step_us)} a step{waiting}. Run: {said}"
     return f"The run: {said}"
 
 
-def _curves(run: History, full: bool) -> list[Block]:
-    """The steps before the first level would dwarf the rest, and so are cut off at the top."""
-    start = run.levels[0].first_step // run.steps_an_entry if run.levels else 0
-    blocks: list[Block] = [Paragraph(_sparkline("step", run.step_us, start, time))]
-    if full:
-        if any(run.data_us):
-            blocks.append(Paragraph(_sparkline("data", run.data_us, start, time)))
-        where = _MEMORY[run.memory_basis].format(run.memory_device)
-        blocks.append(Paragraph(f"{_sparkline('held', run.allocated_bytes, start, size)} {where}"))
-    return blocks
-
-
 def _sparkline(
-    name: str, values: Sequence[float], start: int, unit: Callable[[float], str | None]
+    name: str, run: History, values: Sequence[float], unit: Callable[[float], str | None]
 ) -> str:
-    """Each bar is a mean, and the scale starts at 0."""
+    """Each bar is a mean, and the scale starts at 0.
+
+    The steps before the first level would dwarf the rest, and so are cut off at the top.
+    """
+    start = run.levels[0].first_step // run.steps_an_entry if run.levels else 0
     bars = min(len(values), _WIDTH)
     edges = [index * len(values) // bars for index in range(bars + 1)] if bars else []
     spans = list(pairwise(edges))
@@ -91,7 +89,9 @@ def _spent(run: History) -> str:
     return f"All of its time: {listed({n: percent(s) for n, s in shares.items() if s >= 0.005})}."
 
 
-def _generation(made: Generation) -> list[Block]:
+def _generation(made: Generation | None) -> list[Block]:
+    if made is None:
+        return []
     profiled = " (under the profiler)" if made.first_token_profiled else ""
     length = counted(made.prompt_tokens, "token")
     rate = made.batch * 1e6 / (made.token_us or 1)
@@ -108,7 +108,7 @@ def _generation(made: Generation) -> list[Block]:
     return [Paragraph(sentence) for sentence in said]
 
 
-def _in_full(run: History, view: View) -> list[Block]:
+def _tables(run: History, view: View) -> list[Block]:
     parts = {name: us for name, us in _parts(run).items() if us}
     blocks = table(parts, {"time went to": str, "time": lambda name: time(parts[name])})
     if run.starved_us and run.starved_us >= 0.01 * run.total_us:
@@ -131,7 +131,7 @@ def _in_full(run: History, view: View) -> list[Block]:
         },
     )
     longest = sorted(run.stalls, key=lambda stall: -stall.lost_us)
-    shown = longest[: _MOST_ROWS if view.top is None else view.top or None]
+    shown = view.first(longest, _MOST_ROWS)
     blocks += table(
         shown,
         {
@@ -156,21 +156,26 @@ def _steps_of(run: History, kind: str) -> str:
     return ", ".join([*steps[:3], "…", steps[-1]] if len(steps) > 5 else steps)
 
 
-def out_of_memory(trace: TraceSummary, view: View) -> list[Block]:
+def failure_line(trace: TraceSummary) -> list[Block]:
     if (failure := trace.out_of_memory) is None:
         return []
     place = listed({"phase": failure.phase, "in": failure.module})
     roles = listed({role: size(held) for role, held in failure.by_role.items()})
     heading = f"Out of memory in step {failure.step:,}{place and f' ({place})'}."
-    blocks: list[Block] = [Paragraph(f"{heading} Alive then: {roles or 'no tensor'}.", apart=True)]
-    modules = list(failure.by_module)
-    shown = view.first(modules, "memory", 4)
+    return [Paragraph(f"{heading} Alive then: {roles or 'no tensor'}.", apart=True)]
+
+
+def out_of_memory(trace: TraceSummary, view: View) -> list[Block]:
+    if (failure := trace.out_of_memory) is None:
+        return []
+    blocks, modules = failure_line(trace), list(failure.by_module)
+    shown = view.first(modules)
     blocks += table(shown, {"module": str, "alive": lambda name: size(failure.by_module[name])})
     return [
         *blocks,
-        *more(shown, modules, "memory"),
+        *more(shown, modules),
         *table(
-            view.first(failure.largest, "memory", 3),
+            view.first(failure.largest),
             {
                 "largest": lambda block: block.name or f"({block.role})",
                 "module": lambda block: block.module,
@@ -179,5 +184,4 @@ def out_of_memory(trace: TraceSummary, view: View) -> list[Block]:
             },
             labels=2,
         ),
-        *([Paragraph("Of the steps that were traced:", apart=True)] if trace.traced else []),
     ]

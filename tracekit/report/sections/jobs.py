@@ -1,4 +1,4 @@
-"""A job across its ranks, on one screen however many there are."""
+"""A job across its ranks."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ from tracekit.report.units import count, metric, percent, size, time
 from tracekit.wording import counted
 
 if TYPE_CHECKING:
-    from tracekit.analysis.ranks.job import Job
+    from tracekit.analysis.ranks.job import Job, Rank
     from tracekit.analysis.ranks.straggler import Lateness
 
 
@@ -21,15 +21,31 @@ _OBSTACLES = {
 }
 
 
-def job_report(job: "Job", view: View) -> list[Block]:
+def leading_rank(job: "Job") -> "Rank":
+    """The one to look at first: the straggler, or else the first."""
+    return next((rank for rank in job.per_rank if rank.rank == job.straggler), job.per_rank[0])
+
+
+def opening(job: "Job") -> list[Block]:
     steps = f", steps {job.steps[0]} to {job.steps[-1]}" if job.steps else ""
     total = f" of {job.world_size}" if job.world_size else ""
-    blocks: list[Block] = [Heading(f"Job: {counted(len(job.ranks), 'rank')}{total}{steps}")]
-    blocks.append(Paragraph(f"First trace: {job.per_rank[0].path}"))
-    if job.missing_ranks:
-        blocks.append(Paragraph(f"Missing ranks: {units.ranges(job.missing_ranks)}."))
-    blocks.append(Paragraph(verdict(job)))
-    blocks += table(
+    missing = f" Missing ranks: {units.ranges(job.missing_ranks)}." if job.missing_ranks else ""
+    return [
+        Heading(f"Job: {counted(len(job.ranks), 'rank')}{total}{steps}"),
+        Paragraph(verdict(job) + missing),
+    ]
+
+
+def step_line(job: "Job") -> str:
+    step = job.across_ranks_us["step"]
+    return (
+        f"{'A traced step' if job.steps else 'The recording'} takes {time(step.median)} on the "
+        f"median rank, and at most {time(step.max)} (rank {step.max_rank})."
+    )
+
+
+def across_ranks(job: "Job") -> list[Block]:
+    blocks = table(
         job.across_ranks_us.items(),
         {
             f"{'per step' if job.steps else 'total'} ({job.clock} phases)": lambda row: row[0],
@@ -42,7 +58,20 @@ def job_report(job: "Job", view: View) -> list[Block]:
     if job.compared_steps != job.steps:
         later = counted(len(job.compared_steps), "step")
         blocks.append(Paragraph(f"Figures for a step are means over the last {later}."))
-    shown = view.first(job.collective_totals, "ranks", 4)
+    return blocks
+
+
+def unmatched(job: "Job") -> list[Block]:
+    calls = counted(job.unmatched_collectives, "communication call")
+    return [Paragraph(f"Not matched across ranks: {calls}.")] if job.unmatched_collectives else []
+
+
+def job_report(job: "Job", view: View) -> list[Block]:
+    blocks = [*opening(job), Paragraph(f"First trace: {job.per_rank[0].path}")]
+    if "ranks" not in view.show:
+        return blocks
+    blocks += across_ranks(job)
+    shown = view.first(job.collective_totals)
     blocks += table(
         shown,
         {
@@ -54,36 +83,33 @@ def job_report(job: "Job", view: View) -> list[Block]:
             "total wait a rank": lambda row: time(row.wait_us),
         },
     )
-    blocks += more(shown, job.collective_totals, "ranks")
-    if job.unmatched_collectives:
-        calls = counted(job.unmatched_collectives, "communication call")
-        blocks.append(Paragraph(f"Not matched across ranks: {calls}."))
-    if "ranks" in view.show:
-        blocks += table(
-            view.first(job.per_rank, "ranks", 0),
-            {
-                "rank": lambda row: str(row.rank),
-                "step": lambda row: time(row.step_us),
-                "waiting": lambda row: time(row.wait_us),
-                "bubble": lambda row: time(row.bubble_us),
-                **{
-                    name: lambda row, name=name: time(row.phase_us[name])
-                    for name in job.per_rank[0].phase_us
-                },
+    blocks += more(shown, job.collective_totals) + unmatched(job)
+    return blocks + table(
+        view.first(job.per_rank),
+        {
+            "rank": lambda row: str(row.rank),
+            "step": lambda row: time(row.step_us),
+            "waiting": lambda row: time(row.wait_us),
+            "bubble": lambda row: time(row.bubble_us),
+            **{
+                name: lambda row, name=name: time(row.phase_us[name])
+                for name in job.per_rank[0].phase_us
             },
-        )
-    return blocks
+        },
+    )
 
 
 def lone_ranks(jobs: "list[Job]") -> list[Block]:
     """A line for the traces that are the only one here of their job."""
-    lines = dict.fromkeys(
+    lone = [job for job in jobs if len(job.ranks) == 1 and job.missing_ranks]
+    lines = {
         f"Only rank {job.ranks[0]} of {job.world_size} is here. "
         f"Missing ranks: {units.ranges(job.missing_ranks)}. Straggler: unknown."
-        for job in jobs
-        if len(job.ranks) == 1 and job.missing_ranks
-    )
-    return [Paragraph(line, apart=not index) for index, line in enumerate(lines)]
+        for job in lone
+    }
+    if len(lines) > 1:
+        lines = {f"{len(lone):,} traces are each one rank of a job whose other ranks are missing."}
+    return [Paragraph(line) for line in lines]
 
 
 def verdict(job: "Job") -> str:

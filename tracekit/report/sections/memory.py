@@ -11,7 +11,7 @@ from tracekit.summary.headline import Peak
 def peak_line(peak: Peak) -> str:
     line = f"Peak allocation on {peak.device}: {size(peak.bytes) or 'unknown'}"
     if peak.above_start:
-        return f"{line} above the start; tensors made before profiling are not counted."
+        return f"{line} above the start (older tensors not counted)."
     extras = {"at the start": peak.start_bytes, "reserved": peak.reserved_bytes}
     aside = ", ".join(
         f"{size(value)} {name}" for name, value in extras.items() if value is not None
@@ -28,15 +28,14 @@ def _where(place: Place) -> str:
 
 def memory(trace: TraceSummary, view: View) -> list[Block]:
     blocks: list[Block] = []
-    full = "memory" in view.show
-    for peak in trace.peaks if full else trace.peaks[:1]:
+    for peak in trace.peaks:
         name, used = peak.device, trace.memory[peak.device]
         when = (
             f"at {time(used.peak.time_us)} ({_where(used.peak)})" if used.peak else "at the start"
         )
         alive = listed({role: size(held or None) for role, held in (peak.by_role or {}).items()})
         blocks.append(Paragraph(f"{name} peaks {when}{alive and ': '}{alive}.", apart=True))
-        for failure in used.out_of_memory[: None if full else 1]:
+        for failure in used.out_of_memory:
             sizes = {
                 "allocated": size(failure.allocated_bytes),
                 "reserved": size(failure.reserved_bytes),
@@ -44,11 +43,11 @@ def memory(trace: TraceSummary, view: View) -> list[Block]:
             asked = listed({"asked for": size(failure.requested_bytes)} | sizes)
             moment = f"{time(failure.time_us)} ({_where(failure)})"
             blocks.append(Paragraph(f"Out of memory at {moment}: {asked}."))
-        if full and used.step_end_bytes:
+        if used.step_end_bytes:
             levels = ", ".join(str(size(level)) for level in used.step_end_bytes[-20:])
             blocks.append(Paragraph(f"Allocated at the ends of the last steps: {levels}."))
         blocks += table(
-            used.largest_blocks if full else [],
+            view.first(used.largest_blocks),
             {
                 "alive at the peak": lambda row: row.name or row.operator or "-",
                 "module": lambda row: row.module,

@@ -1,31 +1,47 @@
 """Time by operator and by module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import islice
 
 from tracekit.analysis.modules import Module
+from tracekit.analysis.operators import Operator
 from tracekit.analysis.server_steps import batch_of
 from tracekit.report.blocks import Block, Paragraph, table
-from tracekit.report.sections.view import View, more
+from tracekit.report.sections.view import View, more, out_of
 from tracekit.report.units import count, metric, size, time
 from tracekit.summary import TraceSummary
 
-_COMPILED_GRAPH = "## Call CompiledFxGraph"
+_COMPILED = ("## Call CompiledFxGraph", "Torch-Compiled Region")
+_Columns = dict[str, Callable[[Module], str | None]]
 
 
 def _is_wrapper(name: str) -> bool:
     """Steps and compiled graphs, which are nothing that a user called."""
-    return name.startswith(("ProfilerStep", _COMPILED_GRAPH)) or bool(batch_of(name))
+    return name.startswith(("ProfilerStep", *_COMPILED)) or bool(batch_of(name))
 
 
-def operators(trace: TraceSummary, view: View, brief: int = 6) -> list[Block]:
+def operators(trace: TraceSummary, view: View) -> list[Block]:
     rows = trace.operators_by_shape or trace.operators
-    wanted = rows
-    if "operators" not in view.show and view.top is None:
-        called = trace.operators_without_compiling or rows
-        wanted = [row for row in called if not _is_wrapper(row.name)] or rows
-    shown = view.first(wanted, "operators", brief)
-    columns: dict[str, Callable[..., str | None]] = {
-        "operator": lambda row: row.name,
+    shown = view.first(rows)
+    return _operator_table("operator", shown) + more(shown, rows) + _unattributed(trace)
+
+
+def top_operators(trace: TraceSummary, view: View, most: int) -> list[Block]:
+    rows = trace.operators_by_shape or trace.operators
+    called = (row for row in trace.operators_without_compiling or rows if not _is_wrapper(row.name))
+    limit = most if view.top is None else view.top
+    shown = (list(islice(called, limit)) or rows[:limit]) if limit else rows
+    blocks = _operator_table(out_of("operator", shown, rows), shown)
+    if len(shown) < len(rows):
+        field = f"self_{trace.headline.clock}_us"
+        if own := sum(getattr(row, field) for row in rows if row.name.startswith(_COMPILED)):
+            blocks.append(Paragraph(f"Compiled code, which has no operator: {time(own)}."))
+    return blocks + _unattributed(trace)
+
+
+def _operator_table(title: str, rows: Sequence[Operator]) -> list[Block]:
+    columns: dict[str, Callable[[Operator], str | None]] = {
+        title: lambda row: row.name,
         "input shapes": lambda row: row.input_shapes and row.input_shapes.replace(" ", ""),
         "calls": lambda row: count(row.calls),
         "self host": lambda row: time(row.self_host_us),
@@ -33,40 +49,50 @@ def operators(trace: TraceSummary, view: View, brief: int = 6) -> list[Block]:
         "self dev": lambda row: time(row.self_device_us),
         "total dev": lambda row: time(row.total_device_us),
     }
-    blocks = table(shown, columns, labels=2) + more(shown, rows, "operators")
-    in_graphs = sum(row.self_host_us for row in rows if row.name.startswith(_COMPILED_GRAPH))
-    if in_graphs and wanted is not rows and trace.headline.clock == "host":
-        blocks.append(Paragraph(f"Compiled kernels, which have no operator: {time(in_graphs)}."))
-    if trace.device.unattributed_us:
-        unattributed = f"{time(trace.device.unattributed_us)} of {time(trace.device.total_us)}"
-        blocks.append(Paragraph(f"Device time with no operator or no launch: {unattributed}."))
-    return blocks
+    return table(rows, columns, labels=2)
+
+
+def _unattributed(trace: TraceSummary) -> list[Block]:
+    if not trace.device.unattributed_us:
+        return []
+    part = f"{time(trace.device.unattributed_us)} of {time(trace.device.total_us)}"
+    return [Paragraph(f"Device time with no operator or no launch: {part}.")]
 
 
 def modules(trace: TraceSummary, view: View) -> list[Block]:
-    rows, full = trace.modules if view.unfold else trace.folded_modules, "modules" in view.show
+    rows = trace.modules if view.unfold else trace.folded_modules
     if not rows:
-        return [Paragraph(str(trace.missing["modules"]), apart=True)] if full else []
-    clock = trace.headline.clock
-    shown = view.first(rows, "modules", len(rows))
-    if not full:
-        parents = {row.parent for row in rows}
-        leaves = [row for row in rows if row.path not in parents]
-        leaves.sort(key=lambda row: -row.time_us(clock))
-        shown = view.first(leaves, "modules", 4)
-    columns: dict[str, Callable[..., str | None]] = {"module": _in_tree if full else module_name}
-    if not full:
-        columns["calls"] = lambda row: count(row.calls or None)
-    for which in dict.fromkeys([clock, "host"] if full else [clock]):
-        for stage, title in (("forward", "fwd"), ("backward", "bwd"), ("recompute", "redo")):
-            field = f"{stage}_{which}_us"
-            if any(getattr(row, field) for row in shown):
-                name = f"{title} {'dev' if which == 'device' else 'host'}"
-                columns[name] = lambda row, field=field: time(getattr(row, field))
-    if full:
-        columns["fwd FLOPs"] = lambda row: metric(row.forward_flops)
-        columns["retained"] = lambda row: size(row.retained_bytes)
-    return table(shown, columns) + more(shown, rows, "modules")
+        return [Paragraph(str(trace.missing["modules"]), apart=True)]
+    shown = view.first(rows)
+    columns: _Columns = {"module": _in_tree}
+    for clock in dict.fromkeys([trace.headline.clock, "host"]):
+        columns |= _module_times(shown, clock)
+    columns["fwd FLOPs"] = lambda row: metric(row.forward_flops)
+    columns["retained"] = lambda row: size(row.retained_bytes)
+    return table(shown, columns) + more(shown, rows)
+
+
+def top_modules(trace: TraceSummary, view: View, most: int) -> list[Block]:
+    """The costliest of those that have no children."""
+    rows, clock = trace.folded_modules, trace.headline.clock
+    parents = {row.parent for row in rows}
+    leaves = [row for row in rows if row.path not in parents]
+    shown = view.first(sorted(leaves, key=lambda row: -row.time_us(clock)), most)
+    columns: _Columns = {
+        out_of("module", shown, rows): module_name,
+        "calls": lambda row: count(row.calls or None),
+    }
+    return table(shown, columns | _module_times(shown, clock))
+
+
+def _module_times(rows: Sequence[Module], clock: str) -> _Columns:
+    def cell(field: str) -> Callable[[Module], str | None]:
+        return lambda row: time(getattr(row, field))
+
+    short = "dev" if clock == "device" else "host"
+    stages = {"fwd": "forward", "bwd": "backward", "redo": "recompute"}
+    fields = {f"{title} {short}": f"{stage}_{clock}_us" for title, stage in stages.items()}
+    return {t: cell(f) for t, f in fields.items() if any(getattr(row, f) for row in rows)}
 
 
 def _in_tree(module: Module) -> str:

@@ -1,44 +1,21 @@
-"""A trace's headline figures, findings and phases."""
+"""A trace's headline figures and phases."""
 
-from tracekit.analysis.findings import Finding
 from tracekit.analysis.host_time import OUTSIDE_STEPS
 from tracekit.report import units
 from tracekit.report.blocks import Block, Paragraph, table
 from tracekit.report.sections.memory import peak_line
 from tracekit.report.sections.view import View
 from tracekit.report.units import count, listed, metric, percent, time
+from tracekit.store.case import ModelCost
 from tracekit.summary import TraceSummary
 from tracekit.wording import commonest, counted
 
 _RATIO_BASES = {"wall": "unprofiled clock", "device": "kernel time", "host": "host time"}
 
 
-def next_command(trace: TraceSummary, view: View) -> list[Block]:
-    if view.show:
-        return []
-    hint = "Next: add `--show path` for the detail, or try a change with `tracekit predict`."
-    hints = [Paragraph(hint, apart=True)] if trace.critical_path else []
-    if trace.findings:
-        hints.append(Paragraph("Prove a fix with `tracekit compare BEFORE AFTER`."))
-    return [*hints]
-
-
 def overview(trace: TraceSummary, view: View) -> list[Block]:
-    steps = counted(trace.steps, "step") if trace.steps else "No steps marked"
-    facts = [f"{steps}, {time(trace.recorded_us)} recorded", *trace.device.names]
-    if trace.rank is not None:
-        facts.append(f"rank {trace.rank}" + (f" of {trace.world_size}" if trace.world_size else ""))
     lines = [trace.critical_path.sentence] if trace.critical_path else []
-    lines.append(", ".join(facts) + ".")
-    if trace.graphs and trace.graphs.description:
-        lines.insert(0 if trace.is_capture else len(lines), trace.graphs.description)
-    if compiling := trace.compiling_steps:
-        which = (
-            f"Steps {compiling[0]} to {compiling[-1]} are"
-            if compiling[1:]
-            else f"Step {compiling[0]} is"
-        )
-        lines.append(f"{which} compilation, and left out of the ratio and of figures for a step.")
+    lines += [*remarks(trace), _recorded(trace)]
     if trace.loop:
         lines.append(trace.loop.description)
     if timing := trace.timing:
@@ -49,26 +26,76 @@ def overview(trace: TraceSummary, view: View) -> list[Block]:
             "profiler overhead": percent(timing.profiler_overhead),
         }
         lines.append(f"Unprofiled step: {units.spread(timing.step_us)}, {listed(extras)}.")
-    elif trace.headline.step_us is not None:
+    elif trace.headline.step_basis == "traced":
         lines.append(f"Traced step: median {time(trace.headline.step_us)}, under the profiler.")
-    if model := trace.model:
-        cost = {
-            "parameters": count(model.parameters),
-            "trainable": count(model.trainable_parameters),
-            "forward MACs": metric(model.forward_macs),
-            "forward FLOPs": metric(model.forward_flops),
-            "backward FLOPs": metric(model.backward_flops or None),
-        }
-        uncounted = f" Not counted: {commonest(model.uncounted_operators)}."
-        lines.append(f"Model: {listed(cost)}.{uncounted if model.uncounted_operators else ''}")
-    ratio = trace.backward_forward
-    known = [(getattr(ratio, basis), name) for basis, name in _RATIO_BASES.items()]
-    ratios = ", ".join(f"{value:.2f} by {name}" for value, name in known if value)
-    lines.append(f"Backward/forward: {ratios or 'not available'}.")
-    lines += map(peak_line, trace.peaks)
+    if trace.model:
+        lines.append(_model(trace.model))
+    lines += [ratio_line(trace), *map(peak_line, trace.peaks)]
     if "memory" in trace.missing:
         lines.append(str(trace.missing["memory"]))
-    return [Paragraph(line) for line in lines]
+    return [*map(Paragraph, lines), *serving(trace, view)]
+
+
+def remarks(trace: TraceSummary) -> list[str]:
+    """What the figures cannot be read without: graphs that hide operators, and compiling steps."""
+    lines = [trace.graphs.description] if trace.graphs and trace.graphs.description else []
+    if steps := trace.compiling_steps:
+        which = f"Steps {steps[0]} to {steps[-1]} are" if steps[1:] else f"Step {steps[0]} is"
+        lines.append(f"{which} compilation, and left out of the ratio and of figures for a step.")
+    return lines
+
+
+def _recorded(trace: TraceSummary) -> str:
+    steps = counted(trace.steps, "step") if trace.steps else "No steps marked"
+    facts = [f"{steps}, {time(trace.recorded_us)} recorded", *trace.device.names]
+    if trace.rank is not None:
+        facts.append(f"rank {trace.rank}" + (f" of {trace.world_size}" if trace.world_size else ""))
+    return ", ".join(facts) + "."
+
+
+def step_line(trace: TraceSummary) -> str:
+    where = f", on {commonest(trace.device.names)}" if trace.device.names else ""
+    if timing := trace.timing:
+        mean = units.spread(timing.step_us)
+        return f"Unprofiled step: median {time(timing.step_us.median)}, mean {mean}{where}."
+    if trace.headline.step_basis == "traced":
+        return f"Traced step: median {time(trace.headline.step_us)} under the profiler{where}."
+    return _recorded(trace)
+
+
+def _model(model: ModelCost) -> str:
+    cost = {
+        "parameters": count(model.parameters),
+        "trainable": count(model.trainable_parameters),
+        "forward MACs": metric(model.forward_macs),
+        "forward FLOPs": metric(model.forward_flops),
+        "backward FLOPs": metric(model.backward_flops or None),
+    }
+    uncounted = f" Not counted: {commonest(model.uncounted_operators)}."
+    return f"Model: {listed(cost)}.{uncounted if model.uncounted_operators else ''}"
+
+
+def ratio_line(trace: TraceSummary) -> str:
+    known = [(getattr(trace.backward_forward, basis), name) for basis, name in _RATIO_BASES.items()]
+    ratios = ", ".join(f"{value:.2f} by {name}" for value, name in known if value)
+    return f"Backward/forward: {ratios or 'not available'}."
+
+
+def extent(trace: TraceSummary) -> str:
+    """What totals are summed over. A server works between its steps too."""
+    if trace.steps and not trace.serving:
+        return counted(trace.steps, "traced step")
+    return "the recording"
+
+
+def phase_line(trace: TraceSummary) -> str | None:
+    """The phases' shares of the host's time in the steps."""
+    host = {name: p.host_us or 0 for name, p in trace.phases.items() if name != OUTSIDE_STEPS}
+    whole = sum(host.values())
+    shares = {
+        name.strip("()"): percent(us / whole) for name, us in host.items() if us > whole / 200
+    }
+    return f"Host time: {listed(shares)}." if len(shares) > 1 else None
 
 
 def serving(trace: TraceSummary, view: View) -> list[Block]:
@@ -88,36 +115,11 @@ def serving(trace: TraceSummary, view: View) -> list[Block]:
     )
 
 
-def findings(trace: TraceSummary, view: View) -> list[Block]:
-    blocks: list[Block] = [
-        Paragraph(f"{finding.id}: {advice(finding)}", item=True) for finding in trace.findings
-    ]
-    if blocks:
-        blocks.insert(0, Paragraph("What to fix, largest saving first:", apart=True))
-    if trace.unchecked:
-        parts = (f"{', '.join(each.ids)} (no {each.lacks})" for each in trace.unchecked)
-        blocks.append(Paragraph(f"Not checked: {'; '.join(parts)}."))
-    return blocks
-
-
-def advice(finding: Finding) -> str:
-    """What is wrong, what to do, and what that would save."""
-    text = f"{finding.message} {finding.remedy}"
-    if finding.saving_us is None:
-        return text
-    a_step = finding.step_saving_us
-    saving = time(finding.saving_us) if a_step is None else f"{time(a_step)} a step"
-    return f"{text} Predicted saving: {saving} ({percent(finding.share)})."
-
-
 def phases(trace: TraceSummary, view: View) -> list[Block]:
     wall = trace.timing.phase_us if trace.timing else {}
     peaks = trace.peaks[0].phase_bytes if trace.peaks else {}
     used = {n: p for n, p in trace.phases.items() if p.host_us or p.device_us or p.copy_us}
     outside = used.pop(OUTSIDE_STEPS, None)
-    in_steps = trace.steps and not trace.serving  # A server works between its steps too.
-    over = counted(trace.steps or 0, "traced step") if in_steps else "the recording"
-    but = ", except the column for a step" if wall else ""
     rows = table(
         used,
         {
@@ -139,4 +141,4 @@ def phases(trace: TraceSummary, view: View) -> list[Block]:
         }
         times = listed({name: time(us) for name, us in parts.items() if us})
         rows.append(Paragraph(f"Outside the steps, and in no phase above: {times}."))
-    return [Paragraph(f"Times below are totals over {over}{but}.", apart=True), *rows]
+    return rows

@@ -22,7 +22,10 @@ class _Row(NamedTuple):
 _Cell = Callable[[_Row], str | None]
 
 
-def scenario_table(scenario: Scenario, traces: dict[str, TraceSummary]) -> list[Block]:
+def scenario_table(
+    scenario: Scenario, traces: dict[str, TraceSummary], *, brief: bool
+) -> list[Block]:
+    """A second table has the phases. In `brief` it stays only where the cases' models differ."""
     rows = [_Row(case, traces[case.path]) for case in scenario.cases]
     varying = [a for a in scenario.axes if len({repr(c.values[a]) for c in scenario.cases}) > 1]
     fixed = {a: scenario.cases[0].values[a] for a in scenario.axes if a not in varying}
@@ -30,17 +33,17 @@ def scenario_table(scenario: Scenario, traces: dict[str, TraceSummary]) -> list[
     names = {axis: _value(axis) for axis in varying} or {"case": lambda row: scenario.scenario}
     adapts = _trainable_differs(scenario, rows)
     further = _phase_columns(rows, with_update=adapts)
-    if (
-        len({trace.model.parameters for _, trace in rows if trace.model}) > 1
-        and not scenario.baseline
-    ):
+    sizes = {trace.model.parameters for _, trace in rows if trace.model}
+    if other_models := len(sizes) > 1 and not scenario.baseline:
         further |= {"parameters": _cost("parameters"), "fwd MACs": _cost("forward_macs")}
     main = _step_columns() | ({"trainable": _cost("trainable_parameters")} if adapts else {})
     (further or main)["profiler"] = _timing(lambda timing: _signed(timing.profiler_overhead))
     (further or main)["compiling"] = _timing(lambda timing: time(timing.compile_us))
     blocks: list[Block] = [Heading(scenario.scenario + (f" ({constants})" if constants else ""))]
     blocks += _titled(rows, names, main) + _averages(scenario)
-    return blocks + (_titled(rows, names, further) if further else [])
+    if further and (not brief or adapts or other_models):
+        blocks += _titled(rows, names, further)
+    return blocks
 
 
 def _titled(rows: list[_Row], names: dict[str, _Cell], figures: dict[str, _Cell]) -> list[Block]:

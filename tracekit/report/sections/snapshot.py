@@ -1,5 +1,8 @@
 """A memory snapshot: its peak by line, its fragmentation and its failed allocations."""
 
+from collections.abc import Sequence
+
+from tracekit.analysis.lines.line import Line
 from tracekit.analysis.snapshot.model import FailedAllocation, SnapshotDevice
 from tracekit.report.blocks import Block, Paragraph, table
 from tracekit.report.sections.memory import peak_line
@@ -8,7 +11,6 @@ from tracekit.report.units import listed, percent, size, time
 from tracekit.summary import TraceSummary
 from tracekit.summary.headline import Peak
 
-_BRIEF_LINES = 10
 _CAUSES = {
     "fragmentation": "Enough was free, but in pieces: set "
     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
@@ -17,31 +19,41 @@ _CAUSES = {
 }
 
 
-def snapshot(trace: TraceSummary, view: View) -> list[Block]:
-    devices = trace.snapshot or {}
-    entries = sum(device.entries for device in devices.values())
-    history = f"{entries:,} entries of history" if entries else "no history"
-    blocks: list[Block] = [Paragraph(f"A memory snapshot with {history}. Sizes are as requested.")]
-    blocks += [Paragraph(peak_line(peak)) for peak in trace.peaks]
-    for peak in trace.peaks:
+def short_snapshot(trace: TraceSummary, view: View, rows: int) -> list[Block]:
+    """The fullest device, and the first failure on any."""
+    devices, blocks = trace.snapshot or {}, _opening(trace, trace.peaks[:1])
+    failures = [(failure, name) for name, one in devices.items() for failure in one.failures]
+    if failures:
+        blocks += _failure(*failures[0]) + more(failures[:1], failures, "--show memory")
+    for peak in trace.peaks[:1]:
         device = devices[peak.device]
-        for failure in view.first(device.failures, "memory", 1):
-            blocks += _failure(failure, peak.device)
-        if peak is trace.peaks[0] or view.show & {"memory", "lines"}:
-            blocks += _lines(device, peak, view) + _fragmentation(device)
-        if "memory" in view.show:
-            blocks += table(
-                trace.memory[peak.device].largest_blocks,
-                {
-                    "largest blocks": lambda b: b.name or f"({b.role})",
-                    "size": lambda b: size(b.bytes),
-                },
-            )
+        blocks += _lines(device, peak, view.first(device.lines, rows + 2)) + _fragmentation(device)
     return blocks
 
 
-def _lines(device: SnapshotDevice, peak: Peak, view: View) -> list[Block]:
-    shown = view.first(device.lines, "lines", _BRIEF_LINES)
+def snapshot(trace: TraceSummary, view: View) -> list[Block]:
+    blocks = _opening(trace, trace.peaks)
+    for peak in trace.peaks:
+        device = (trace.snapshot or {})[peak.device]
+        for failure in view.first(device.failures):
+            blocks += _failure(failure, peak.device)
+        blocks += _lines(device, peak, view.first(device.lines)) + _fragmentation(device)
+        blocks += table(
+            trace.memory[peak.device].largest_blocks if "memory" in view.show else [],
+            {"largest blocks": lambda b: b.name or f"({b.role})", "size": lambda b: size(b.bytes)},
+        )
+    return blocks
+
+
+def _opening(trace: TraceSummary, peaks: list[Peak]) -> list[Block]:
+    entries = sum(device.entries for device in (trace.snapshot or {}).values())
+    history = f"{entries:,} entries of history" if entries else "no history"
+    of = f" of {len(trace.peaks)} devices" if trace.peaks[1:] else ""
+    said = [f"A memory snapshot{of} with {history}. Sizes are as requested."]
+    return [Paragraph(line) for line in (*said, *map(peak_line, peaks))]
+
+
+def _lines(device: SnapshotDevice, peak: Peak, shown: Sequence[Line]) -> list[Block]:
     blocks = table(
         shown,
         {
@@ -56,7 +68,7 @@ def _lines(device: SnapshotDevice, peak: Peak, view: View) -> list[Block]:
         "held before the history began": device.before_bytes,
         "allocated with no line of yours, as in a backward pass": device.no_line_bytes,
     }
-    blocks += more(shown, device.lines, "lines")
+    blocks += more(shown, device.lines, "--show memory")
     return blocks + [Paragraph(f"{size(held)} was {how}.") for how, held in rest.items() if held]
 
 
