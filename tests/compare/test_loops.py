@@ -64,7 +64,7 @@ def test_like_loops_compare_whether_or_not_they_were_stored(gated, before, after
 
 def test_the_report_says_which_loop_was_measured(gated):
     text = blocks.as_text(report(gated(looped(ADAM, training()), looped(ADAM, training()))), 200)
-    assert text.count("A step ends with each update by Adam; steps 5 to 7 were traced.") == 1
+    assert text.count("A step ends with each update by Adam. Traced: steps 5-7.") == 1
 
 
 @pytest.mark.parametrize(("step_us", "outcome"), [(1000, "cannot judge"), (2000, "failed")])

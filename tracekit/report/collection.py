@@ -69,7 +69,9 @@ class Collection:
         blocks = [*self.tables(view, room), Paragraph(" ".join(said), apart=True)]
         if slow := operators.top_operators(trace, view, _OPERATORS_OF_THE_SLOWEST):
             blocks += [Paragraph(f"Its totals over {overview.extent(trace)}:", caption=True), *slow]
-        blocks += first_findings(list(self.traces.values()), room.findings)
+        # A grid takes the room that it needs, so nothing is won by only naming its finding.
+        told = max(room.findings, 1) if self.grids else room.findings
+        blocks += first_findings(list(self.traces.values()), told)
         paths = view.arguments or [common_folder(list(self.traces)) or "."]
         if self.grids:
             return blocks + ending(notes, view, paths, ["cases", "findings", "lines", "all"])

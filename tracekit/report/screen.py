@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class Room(NamedTuple):
     """How many rows the main tables get, and how many findings are told in full.
 
-    `extras` counts the optional parts that are given. Below 0, even how steps were found is not.
+    `extras` counts the optional parts that are given. Below 0, the title and how steps were
+    found are left out too.
     """
 
     rows: int
@@ -53,7 +54,8 @@ def fitted(build: Callable[[Room], list[Block]], rooms: Rooms, view: View) -> li
 
 
 def of_trace(trace: TraceSummary, view: View, room: Room, notes: list[Block]) -> list[Block]:
-    blocks: list[Block] = [Heading(trace.label if trace.scenario else trace.path)]
+    title = Heading(trace.label if trace.scenario else trace.path)
+    blocks: list[Block] = [title] if room.extras >= 0 else []
     if trace.snapshot:
         blocks += short_snapshot(trace, view, room.rows) + first_findings([trace], room.findings)
         sections = ["memory"]
@@ -122,7 +124,7 @@ def _evidence(trace: TraceSummary, view: View, room: Room, title: str) -> list[B
 def _sections(trace: TraceSummary) -> list[str]:
     """Those that have more to tell, the most useful first, and as many as fit on a line."""
     leading = _SECTION_OF_FINDING.get(trace.findings[0].id) if trace.findings else None
-    has = {
+    has: dict[str, object] = {
         leading or "": leading,
         "lines": trace.lines,
         "path": trace.critical_path,

@@ -57,7 +57,7 @@ def _advice(titled: list[tuple[str, Finding]], most: int) -> list[Block]:
         return [Paragraph(f"What to fix (--show cases says how): {ids}.", apart=True)]
     blocks: list[Block] = [Paragraph(_TITLE, apart=True)]
     blocks += [Paragraph(f"{title}: {_told(one)}", item=True) for title, one in titled[:most]]
-    if rest := [one.id for _, one in titled[most:]]:
+    if rest := [f"{one.id} at {one.line}" if one.line else one.id for _, one in titled[most:]]:
         blocks.append(Paragraph(f"Also: {', '.join(rest)}.", item=True))
     return blocks
 
