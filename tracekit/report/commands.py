@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tracekit.report.blocks import Block, Command, Paragraph
 from tracekit.report.sections.view import View
 from tracekit.store.names import displayable
+from tracekit.store.pipes import is_pipe
 
 # More paths than this came from a pattern, and the shell's history has the shorter command.
 _MOST_ARGUMENTS = 4
@@ -17,8 +18,8 @@ def ending(
     """The notes, `summarize` of the paths with the first section, and the view's own commands."""
     title = f"Next (or --show {', '.join(sections[1:])}):" if sections[1:] else "Next:"
     show = [f"--show {section}" for section in sections[:1]]
-    if show and ("-" in paths or len(paths) > _MOST_ARGUMENTS):
-        commands, title = [], f"{title} add {show[0]} to this command."
+    if show and (len(paths) > _MOST_ARGUMENTS or any(map(is_pipe, paths))):
+        commands, title = [], f"Next: add --show and one of {', '.join(sections)}."
     else:
         named = (f"./{p}" if p.startswith("-") and p != "--all-runs" else p for p in paths)
         commands = [Command(["tracekit summarize", *map(_quoted, named), *show])]
