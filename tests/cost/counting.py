@@ -2,6 +2,9 @@
 
 from contextlib import contextmanager
 
+import torch
+from torch import nn
+
 from tracekit.record.model import one_step
 from tracekit.record.model.marks import ModuleFinder, discover
 from tracekit.record.model.modules import Discovered
@@ -22,3 +25,20 @@ def discovering():
     with Watch() as watch, finder.following(watch):
         yield found
     vars(found).update(vars(finder.conclude()))
+
+
+def training_cost(model, x):
+    def step():
+        model.zero_grad()
+        out = model(x)
+        (out[0] if isinstance(out, tuple) else out).sum().backward()
+
+    return cost_of(step)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2))
+
+
+X = torch.ones(4, 8)
+FIRST, LAST = 4 * 8 * 16, 4 * 16 * 2
