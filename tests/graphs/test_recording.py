@@ -159,7 +159,7 @@ def test_the_profiler_outlasts_another_threads_capture(tmp_path, fake_graphs):
     assert "aten::sin" in names_in(recording.folder / "loop")
 
 
-def test_a_scenario_keeps_the_capture_of_its_set_up(tmp_path, cli):
+def test_a_scenario_keeps_the_capture_of_its_set_up(tmp_path, warm_cli):
     script = """
         import torch
         from tests.graphs.test_recording import FakeGraph, captured, trainer
@@ -173,7 +173,7 @@ def test_a_scenario_keeps_the_capture_of_its_set_up(tmp_path, cli):
             yield captured(step).replay
     """
     path = stored.write(tmp_path, "graphed.py", script)
-    cli("record", path, "--out", tmp_path / "out", "--device", "cpu", "--samples", "3")
+    warm_cli("record", path, "--out", tmp_path / "out", "--device", "cpu", "--samples", "3")
     assert {"aten::addmm", "module: 0"} <= names_in(stored.only_run(tmp_path / "out") / "graphed")
 
 

@@ -93,7 +93,7 @@ def test_there_is_no_job_to_ask(cli, tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs accelerate")
-def test_accelerate_launch(tmp_path):
+def test_accelerate_launch(tmp_path, warm_run):
     script = """
         import sys, torch, accelerate
         accelerator, model = accelerate.Accelerator(), torch.nn.Linear(4, 4)
@@ -108,6 +108,6 @@ def test_accelerate_launch(tmp_path):
     stored.write(tmp_path, "train.py", script)
     launch = ["-m", "accelerate.commands.launch", "--cpu", "--mixed_precision=bf16"]
     command = [sys.executable, *launch, "-m", "tracekit", "record", "train.py", "--", "--lr=1"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    result = warm_run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert result.stdout == "['--lr=1'] bf16\n"
     assert summarize([tmp_path / "traces"]).traces[0].history.steps == 30

@@ -50,12 +50,12 @@ pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs 
 
 
 @pytest.fixture(scope="module")
-def record(cli, tmp_path_factory):
+def record(warm_cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiled")
 
     def run(source, name):
         script = stored.write(folder, "train.py", source)
-        result = cli("record", script, "--out", folder / name, "--samples", 1)
+        result = warm_cli("record", script, "--out", folder / name, "--samples", 1)
         return Planted(stored.only_run(folder / name), source), result.stdout
 
     return run

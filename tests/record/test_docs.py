@@ -8,9 +8,9 @@ EXAMPLES = re.findall(
 )
 
 
-def test_the_example_scenario(cli, tmp_path):
+def test_the_example_scenario(warm_cli, tmp_path):
     script = stored.write(tmp_path, "mlp.py", EXAMPLES[1])
-    cli("record", script, "--set", "optimizer=Adam", "--size", "small", cwd=tmp_path)
+    warm_cli("record", script, "--set", "optimizer=Adam", "--size", "small", cwd=tmp_path)
     assert stored.per_step(stored.only_run(tmp_path) / "mlp-optimizer=Adam", "phase: ") == [1] * 3
 
 

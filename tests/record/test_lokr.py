@@ -24,8 +24,8 @@ def test_the_forward_variants_agree_and_merging_is_undone(size, rank):
     assert torch.equal(layer.base.weight, before)
 
 
-def test_every_variant_is_recorded(cli, tmp_path):
-    cli("record", SCRIPT, "--set", "size=512", "--samples", 2, "--out", tmp_path)
+def test_every_variant_is_recorded(warm_cli, tmp_path):
+    warm_cli("record", SCRIPT, "--set", "size=512", "--samples", 2, "--out", tmp_path)
     run = stored.only_run(tmp_path)
     products = {name: stored.per_step(run / name, "aten::kron") for name in stored.outcomes(run)}
     assert {name.replace("-size=512-rank=16", ""): sum(n) for name, n in products.items()} == {

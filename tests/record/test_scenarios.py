@@ -73,13 +73,13 @@ SCRIPT = """
 
 
 @pytest.fixture(scope="module")
-def recorded(cli, tmp_path_factory):
+def recorded(warm_cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("é scenarios")
     script = stored.write(folder, "my suite.py", SCRIPT)
     options = ["--device", "cpu", "--processes", 2, "--warmups", 2, "--set", "ms=3"]
     variables = os.environ | {"API_TOKEN": SECRET, "OMP_NUM_THREADS": "1"}
     broken = stored.write(folder, "my suite 0.py", "from tracekit import scenario\nimport absent")
-    result = cli("record", broken, script, *options, code=1, cwd=folder, env=variables)
+    result = warm_cli("record", broken, script, *options, code=1, cwd=folder, env=variables)
     return SimpleNamespace(folder=folder, run=stored.only_run(folder), **vars(result))
 
 
@@ -168,7 +168,7 @@ def test_nothing_stored_names_the_machine_its_user_or_a_secret(recorded):
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux")
-def test_waiting_for_a_core_is_reported(cli, tmp_path):
+def test_waiting_for_a_core_is_reported(warm_cli, tmp_path):
     source = """
         import os, subprocess, sys
         from tracekit import scenario
@@ -180,11 +180,11 @@ def test_waiting_for_a_core_is_reported(cli, tmp_path):
             subprocess.Popen(spin, stdout=subprocess.PIPE).stdout.readline()
             yield lambda: sum(range(10_000))
     """
-    result = cli("record", stored.write(tmp_path, "s.py", source), cwd=tmp_path)
+    result = warm_cli("record", stored.write(tmp_path, "s.py", source), cwd=tmp_path)
     assert "1 case had to wait for a free core" in result.stdout
 
 
-def test_wrong_requests_are_refused_before_anything_is_written(cli, tmp_path):
+def test_wrong_requests_are_refused_before_anything_is_written(warm_cli, tmp_path):
     script = stored.write(tmp_path, "s.py", SCRIPT)
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     for arguments, code, message in [
@@ -194,7 +194,7 @@ def test_wrong_requests_are_refused_before_anything_is_written(cli, tmp_path):
         (["absent.py"], 1, "absent.py: cannot be read"),
         (["--device", "cuda"], 1, "finds no CUDA GPU"),
     ]:
-        result = cli("record", script, *arguments, code=code, cwd=tmp_path, env=hidden)
+        result = warm_cli("record", script, *arguments, code=code, cwd=tmp_path, env=hidden)
         assert message in result.stderr
         assert "Traceback" not in result.stderr
     assert list(tmp_path.iterdir()) == [script]

@@ -54,8 +54,8 @@ def test_a_script_behaves_as_under_python(cli, tmp_path, train):
     assert "a b" not in (case / "case.json").read_text()
 
 
-def test_stop_early_and_extra_processes(cli, tmp_path, train):
-    result = cli("record", train, "--stop-early", "--processes", 2, cwd=tmp_path, input="")
+def test_stop_early_and_extra_processes(warm_cli, tmp_path, train):
+    result = warm_cli("record", train, "--stop-early", "--processes", 2, cwd=tmp_path, input="")
     assert "saved" not in result.stdout + result.stderr
     assert result.stdout.count("train.py']") == 1
     timings = stored.case(stored.only_run(tmp_path) / "train")["timings"]
@@ -90,9 +90,9 @@ TRAINER = """
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs the scenarios extra")
-def test_a_hugging_face_trainer(cli, tmp_path):
+def test_a_hugging_face_trainer(warm_cli, tmp_path):
     script = stored.write(tmp_path, "tune.py", TRAINER)
-    cli("record", script, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    warm_cli("record", script, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     case = stored.only_run(tmp_path) / "tune"
     assert stored.per_step(case, "Optimizer.step") == [1] * 3
     assert stored.per_step(case, "module: GPT2LMHeadModel") == [2] * 3
@@ -133,10 +133,10 @@ TRAINS = """
     ids=["trains", "never trains", "inference chosen"],
 )
 def test_stopping_early_waits_for_the_training_and_cannot_be_caught(
-    cli, tmp_path, then, options, kind, output
+    warm_cli, tmp_path, then, options, kind, output
 ):
     script = stored.write(tmp_path, "s.py", EVALUATES_FIRST.format(then=then))
-    assert cli("record", script, "--stop-early", *options, cwd=tmp_path).stdout == output
+    assert warm_cli("record", script, "--stop-early", *options, cwd=tmp_path).stdout == output
     loop = stored.case(stored.only_run(tmp_path) / "s")["loop"]
     assert (loop["kind"], loop["may_train"]) == (kind, False)
 

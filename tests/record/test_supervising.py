@@ -27,11 +27,13 @@ MODULE = """
 """
 
 
-def test_a_module_is_compared_across_revisions_with_one_seed(cli, tmp_path):
+def test_a_module_is_compared_across_revisions_with_one_seed(warm_cli, tmp_path):
     commit(tmp_path, {"package/__init__.py": "AGE = 'old'", "package/train.py": MODULE})
     stored.write(tmp_path, "package/__init__.py", "AGE = 'new'")
     options = ["--processes=1", "--tolerance=10000", "--warmups=0", "--format=json", "--", "word"]
-    result = cli("compare", "-m", "HEAD:package.train", "package.train", *options, cwd=tmp_path)
+    result = warm_cli(
+        "compare", "-m", "HEAD:package.train", "package.train", *options, cwd=tmp_path
+    )
     seen = sorted(line.split()[1:] for line in result.stderr.splitlines() if "seen:" in line)
     draw = "0.8444218515250481"  # Python's first, from the seed 0.
     assert seen == [[age, "__main__", "word", draw] for age in ("new", "old")]

@@ -73,9 +73,9 @@ def test_the_profiler_sees_the_same_call_again(recorded, tmp_path, operator):
         assert again[0] in calls(recorded, f"aten::{operator}")
 
 
-def test_it_is_ready_for_record(recorded, tmp_path, cli):
+def test_it_is_ready_for_record(recorded, tmp_path, warm_cli):
     export(recorded, "--operator", "aten::conv2d", "-o", tmp_path / "replay.py")
-    cli("record", "replay.py", "--samples", "3", "--warmups", "1", cwd=tmp_path)
+    warm_cli("record", "replay.py", "--samples", "3", "--warmups", "1", cwd=tmp_path)
     trace = summary_of(tmp_path / "traces", by_shape=True)
     shapes = by_name(trace["operators_by_shape"])["aten::conv2d"]["input_shapes"]
     assert shapes.startswith("[[2, 4, 8, 8], [6, 4, 3, 3]")

@@ -139,12 +139,12 @@ def test_inference_costs_what_torchvision_publishes(model):
     assert cost.uncounted_operators == {}
 
 
-def test_a_bundled_scenario_records_and_exports_its_samples(cli, tmp_path):
+def test_a_bundled_scenario_records_and_exports_its_samples(warm_cli, tmp_path):
     narrowed = ["--set", "model=resnet18", "--set", "image=64", "--device", "cpu"]
-    cli("record", cnn.__file__, *narrowed, "--out", tmp_path)
-    (trace,) = json.loads(cli("summarize", tmp_path, "--format", "json").stdout)["traces"]
+    warm_cli("record", cnn.__file__, *narrowed, "--out", tmp_path)
+    (trace,) = json.loads(warm_cli("summarize", tmp_path, "--format", "json").stdout)["traces"]
     assert trace["model"]["parameters"] == 11_689_512
     assert trace["backward_forward"]["wall"] > 0
     assert "layer4.1.conv2" in [module["path"] for module in trace["modules"]]
-    samples = cli("summarize", tmp_path, "--format", "csv", "--table", "samples").stdout
+    samples = warm_cli("summarize", tmp_path, "--format", "csv", "--table", "samples").stdout
     assert samples.count("backward") >= 10

@@ -42,11 +42,13 @@ def in_place(device):
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def cases(request, cli, tmp_path_factory):
+def cases(request, warm_cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recorded")
     (folder / "net.py").write_text(SCRIPT, encoding="utf-8")
-    cli("record", "net.py", "--device", request.param, "--samples", 2, cwd=folder)
-    return json.loads(cli("summarize", "traces", "--format", "json", cwd=folder).stdout)["traces"]
+    warm_cli("record", "net.py", "--device", request.param, "--samples", 2, cwd=folder)
+    return json.loads(warm_cli("summarize", "traces", "--format", "json", cwd=folder).stdout)[
+        "traces"
+    ]
 
 
 def memory_of(case):
