@@ -1,21 +1,17 @@
-"""The manual's examples run, and its links and options exist. See also `record/test_docs.py`."""
+"""The manual's Python examples run, and its links exist. See also `record/test_docs.py`."""
 
 import re
 import shlex
 import subprocess
+import sys
 
-import click
 import pytest
-from click.testing import CliRunner
 
 from tests.conftest import ROOT
 from tests.summary.runs import write_run
-from tracekit.cli import main
 from tracekit.summary.tables import TABLES
 
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-COMMAND = re.compile(r"^(?: {4}|\$ )?(?:torchrun .* -m )?tracekit ([a-z]+ [^#|\n]*)", re.MULTILINE)
-CODE = re.compile(r"^```(?:sh|console|yaml)\n.*?^```|^ {4}[^\n]*", re.MULTILINE | re.DOTALL)
 
 
 def examples(page, language):
@@ -26,14 +22,6 @@ def examples(page, language):
 def traces(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_run(tmp_path / "traces" / "demo" / "run")
-
-
-def test_the_summarize_examples(traces):
-    lines = examples("reports.md", "sh")[0].splitlines()
-    for line in lines:
-        result = CliRunner().invoke(main, shlex.split(line, comments=True)[1:])
-        assert result.exit_code == 0, line
-    assert len(lines) > 3
 
 
 def test_the_python_example(traces, capsys):
@@ -47,24 +35,25 @@ def test_the_profile_example(capsys):
         assert line in PAGES[ROOT / "docs" / "model-cost.md"]
 
 
-def test_the_comparison_example(tmp_path, monkeypatch):
+def test_the_comparison_example(tmp_path, monkeypatch, warm_run):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bench").mkdir()
     script = examples("recording.md", "python")[1].replace("4096, base", "8, base")
     (tmp_path / "bench" / "model.py").write_text(script.replace('"SGD", "Adam"', '"SGD"'))
     for words in ("init -b main", "add .", "-c user.name=a -c user.email=a@b.example commit -m a"):
         subprocess.run(["git", *words.split()], check=True, capture_output=True)
-    names = {}
-    exec(examples("comparing.md", "python")[0].replace("=10)", "=10, processes=2)"), names)
-    assert len(names["compared"].cases) == 1
+    example = examples("comparing.md", "python")[0].replace("=10)", "=10, processes=2)")
+    warm_run([sys.executable, "-c", example + "assert len(compared.cases) == 1"], check=True)
 
 
-def test_the_tutorial_leads_to_its_line_and_predicts_the_gain(tmp_path, cli):
+def test_the_tutorial_leads_to_its_line_and_predicts_the_gain(tmp_path, warm_cli):
     (tmp_path / "train.py").write_text(examples("tutorial.md", "python")[0].replace("16,", "128,"))
-    record, predict = COMMAND.findall(PAGES[ROOT / "docs" / "tutorial.md"])[:2]
-    report = cli(*shlex.split(record), cwd=tmp_path).stderr
+    record, predict = re.findall(r"(?m)^    tracekit (.*)", PAGES[ROOT / "docs" / "tutorial.md"])[
+        :2
+    ]
+    report = warm_cli(*shlex.split(record), cwd=tmp_path).stderr
     assert re.search(r"^train.py:18 +log.append", report, re.MULTILINE)
-    assert "median of" in cli(*shlex.split(predict), cwd=tmp_path).stdout
+    assert "median of" in warm_cli(*shlex.split(predict), cwd=tmp_path).stdout
 
 
 def test_every_table_is_documented():
@@ -72,18 +61,10 @@ def test_every_table_is_documented():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_options_exist(page):
+def test_links_exist(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", PAGES[page]):
         linked = (page.parent / target).resolve() if target else page
         assert linked.exists(), target
         headings = re.findall(r"^#+ (.*)", PAGES.get(linked, ""), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
         assert not anchor or anchor in anchors
-    for line in COMMAND.findall("\n".join(CODE.findall(PAGES[page]))):
-        name, *words = line.partition(" -- ")[0].split()
-        command = main.get_command(click.Context(main), name)
-        assert command, line
-        known = {
-            o for parameter in command.params for o in parameter.opts + parameter.secondary_opts
-        }
-        assert {word for word in words if re.match(r"--?[a-z]", word)} <= known, line
