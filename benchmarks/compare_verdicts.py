@@ -1,14 +1,15 @@
 """How often `tracekit compare` is right, on real runs with its default settings.
 
     python benchmarks/compare_verdicts.py [--device cuda] [--log FILE] [--seconds N] [--stored]
-        [--unmodified] [--all-threads]
+        [--unmodified] [--all-threads] [--beside CHECKOUT]
 
 Compares a training step with itself 20 times, and 20 times with a copy that also calls an
 operator sized to cost 10% of the step. With --log, a later run takes up where this one stopped.
 
 With --stored, each side is a default recording of its own, in one process, and the operator costs
 as much as the step. With --unmodified, the step is in a plain loop instead of a scenario. With
---all-threads, torch takes its default number of threads instead of one.
+--all-threads, torch takes its default number of threads instead of one. With --beside, each
+comparison is also made by the tracekit in that folder, to set their durations side by side.
 """
 
 import argparse
@@ -82,18 +83,21 @@ def calibrate(folder: Path, device: str, slowdown: float) -> dict:
 
     script = write_script(folder / "calibration.py", 0)
     step = next(runpy.run_path(str(script))["mlp"](torch.device(device)))
-    trial = torch.rand(50_000_000 if device == "cuda" else 50_000, device=device) + 3
-    calls = step, partial(torch.lgamma, trial, out=torch.empty_like(trial))
-    rounds, deadline = [], time.monotonic() + 5
-    while time.monotonic() < deadline:
-        rounds.append([seconds(call) for call in calls])
-    whole, operator = map(min, zip(*rounds, strict=True))
-    return {"kind": "calibration", "elements": round(len(trial) * slowdown * whole / operator)}
+    elements = 50_000_000 if device == "cuda" else 50_000
+    for _ in range(3):  # Its cost an element depends on its size, as threads take part or not.
+        trial = torch.rand(elements, device=device) + 3
+        calls = step, partial(torch.lgamma, trial, out=torch.empty_like(trial))
+        rounds, deadline = [], time.monotonic() + 1.5
+        while time.monotonic() < deadline:
+            rounds.append([seconds(call) for call in calls])
+        whole, operator = map(min, zip(*rounds, strict=True))
+        elements = round(elements * slowdown * whole / operator)
+    return {"kind": "calibration", "elements": elements}
 
 
-def tracekit(*words: object) -> str:
+def tracekit(*words: object, checkout: Path | None = None) -> str:
     command = [sys.executable, "-m", "tracekit", *map(str, words)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=checkout)
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
@@ -105,16 +109,18 @@ def recorded(script: Path, device: str) -> str:
     return folder
 
 
-def compare(kind: str, scripts: list[Path], device: str, stored: bool) -> dict:
+def compare(scripts: list[Path], device: str, stored: bool, checkout: Path | None = None) -> dict:
     began = time.monotonic()
     sides = [recorded(s, device) for s in scripts] if stored else [*scripts, "--device", device]
-    (case,) = json.loads(tracekit("compare", *sides, "--format", "json"))["cases"]
+    (case,) = json.loads(tracekit("compare", *sides, "--format", "json", checkout=checkout))[
+        "cases"
+    ]
     return {
-        "kind": kind,
         **{name: case[name] for name in ("verdict", "ratio", "interval")},
         "first": case["operators"][0]["name"],
         "processes": len(case["after"]["process_us"]),
-        "seconds": round(time.monotonic() - began),
+        "step_us": round(case["before"]["step_us"]),
+        "seconds": round(time.monotonic() - began, 1),
         "load": round(os.getloadavg()[0], 1),
     }
 
@@ -129,6 +135,8 @@ def report(results: list[dict]) -> None:
     for name, group in (("with itself", same), ("planted", planted)):
         for figure in ("ratio", "seconds", "load") if group else ():
             print(f"{name}, median {figure}: {statistics.median(r[figure] for r in group):.3f}")
+        if beside := [r["beside"]["seconds"] for r in group if "beside" in r]:
+            print(f"{name}, median seconds of the other tracekit: {statistics.median(beside)}")
         for figure in ("verdict", "processes"):
             print(f"{name}, {figure}: {dict(Counter(r[figure] for r in group))}")
 
@@ -142,6 +150,7 @@ def main() -> None:
     sides.add_argument("--stored", action="store_true", help="compare default recordings")
     sides.add_argument("--unmodified", action="store_true", help="compare plain loops")
     parser.add_argument("--all-threads", action="store_true", help="do not keep to one thread")
+    parser.add_argument("--beside", type=Path, help="a checkout of another tracekit to time")
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     if arguments.all_threads:
@@ -163,11 +172,12 @@ def main() -> None:
             add(calibrate(folder, arguments.device, slowdown))
         plain = write_script(folder / "plain.py", 0, loop_on)
         planted = write_script(folder / "planted.py", results[0]["elements"], loop_on)
-        for kind, after in ([("itself", plain), ("planted", planted)] * REPEATS)[
-            len(results) - 1 :
-        ]:
+        turns = [("itself", plain), ("planted", planted)] * REPEATS
+        for kind, after in turns[len(results) - 1 :]:
             if time.monotonic() < deadline:
-                add(compare(kind, [plain, after], arguments.device, arguments.stored))
+                run = partial(compare, [plain, after], arguments.device, arguments.stored)
+                result = {"kind": kind, **run()}
+                add(result | {"beside": run(arguments.beside)} if arguments.beside else result)
     report(results)
 
 
