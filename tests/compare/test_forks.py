@@ -39,11 +39,11 @@ SCRIPT = """
 """
 
 
-def runs(cli, folder, setting):
+def runs(cli, folder, setting, processes):
     """What each process printed, when the script is compared with itself."""
     script = write(folder, "train.py", SCRIPT.format(setting=setting))
     (folder / "best.pt").write_text("mine")
-    options = "--processes=2", "--tolerance=10000", "--format=json", "--", "word"
+    options = f"--processes={processes}", "--tolerance=10000", "--format=json", "--", "word"
     result = cli(
         "compare",
         script,
@@ -53,14 +53,14 @@ def runs(cli, folder, setting):
         input="fed",
         env=os.environ | {"OMP_NUM_THREADS": "2"},
     )
-    assert len(json.loads(result.stdout)["cases"][0]["after"]["process_us"]) == 2
+    assert len(json.loads(result.stdout)["cases"][0]["after"]["process_us"]) == processes
     assert (folder / "best.pt").read_text() == "mine"
     assert not (folder / "made.txt").exists()
     return [line.split()[1:] for line in result.stderr.splitlines() if line.startswith("ran:")]
 
 
 def test_each_forked_run_has_its_own_files_input_and_seed(cli, tmp_path):
-    printed = runs(cli, tmp_path, 'os.environ["OF_NO_CONCERN_TO_TORCH"] = "1"')
+    printed = runs(cli, tmp_path, 'os.environ["OF_NO_CONCERN_TO_TORCH"] = "1"', processes=2)
     drawn = torch.rand(1, generator=torch.Generator().manual_seed(0)).item()
     assert len({pid for pid, *_ in printed} - {str(os.getpid())}) == len(printed) >= 4
     for _, loaded, verbose, fed, _, of_torch, argument in printed:
@@ -70,7 +70,7 @@ def test_each_forked_run_has_its_own_files_input_and_seed(cli, tmp_path):
 
 
 def test_a_variable_set_after_importing_torch_takes_effect(cli, tmp_path):
-    printed = runs(cli, tmp_path, 'os.environ["TORCHDYNAMO_VERBOSE"] = "1"')
+    printed = runs(cli, tmp_path, 'os.environ["TORCHDYNAMO_VERBOSE"] = "1"', processes=1)
     assert {(loaded, verbose, fed) for _, loaded, verbose, fed, *_ in printed} == {
         ("False", "True", "fed")
     }

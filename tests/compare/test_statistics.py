@@ -10,7 +10,8 @@ import pytest
 
 from tests.compare.runs import processes
 from tracekit.compare import statistics
-from tracekit.compare.rounds import LOOKS, Goal, orders
+from tracekit.compare.costs import Cost, StepCosts
+from tracekit.compare.rounds import LOOKS, Goal, is_explained, orders
 from tracekit.compare.statistics import (
     Process,
     confidence_of_each,
@@ -175,6 +176,19 @@ def test_each_side_goes_first_equally_often_in_no_fixed_pattern():
     first = [order[0] for order in itertools.islice(orders(random.Random(0)), 40)]
     assert all(sorted(first[at : at + 2]) == [0, 1] for at in range(0, 40, 2))
     assert set(first[::2]) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("faults", "explained"),
+    [([0, 0], False), ([0, 0, 0], True), ([300, 0, 0], False), ([300, 0, 0, 0], True)],
+)
+def test_tracing_goes_on_until_three_turns_blame_the_same_operator(faults, explained):
+    def traced(**times):
+        operators = {(name, "host"): Cost(us, us, 1) for name, us in times.items()}
+        return StepCosts({}, {}, operators, {}, 0)
+
+    before = [traced(div=50 + us, mm=500) for us in faults]
+    assert is_explained(before, [traced(div=50, mm=600)] * len(faults)) is explained
 
 
 def test_the_processes_needed_follow_students_table():

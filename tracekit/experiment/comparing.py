@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from tracekit.compare import Comparison, compare_sides
 from tracekit.compare.matching import match
-from tracekit.compare.rounds import LOOKS, Goal, orders
+from tracekit.compare.model import CaseComparison
+from tracekit.compare.rounds import LOOKS, Goal, is_explained, orders
 from tracekit.compare.sides import Measured, Side, load_side
 from tracekit.compare.statistics import TOLERANCE
 from tracekit.errors import UsageError
@@ -91,8 +92,8 @@ def record_and_compare(before: str, after: str, request: Request) -> Comparison:
             for at in (0, 1)
             if at not in stored
         }
-        if isolator and not stored:
-            _share_opening(live[0], live[1], stack)
+        if not stored:
+            _prepare_turns(live[0], live[1], isolator, stack)
         cases = _shared_cases(live, stored, request.options) if live else []
         looks = _looks(request, stored)
         goal = Goal(len(cases), len(looks), request.tolerance, request.fail_above)
@@ -116,11 +117,7 @@ def record_and_compare(before: str, after: str, request: Request) -> Comparison:
             return comparison
         for case in changed:
             request.tell(f"{case.label}: {case.verdict}; tracing again to see why")
-            wanted = case.scenario, case.params
-            again = next(
-                both for both in cases if (both[1].case.scenario, both[1].case.params) == wanted
-            )
-            _trace_further(again, [sides[0], sides[1]], scratch / "traces")
+            _trace_further(case, _recorded_as(case, cases), sides, scratch / "traces")
         return compare()
 
 
@@ -145,10 +142,14 @@ def _open_side(
     return ScriptSide(names[at], script, folder, request.options, isolator, stack, request.tell)
 
 
-def _share_opening(before: ScriptSide, after: ScriptSide, stack: ExitStack) -> None:
-    """For both sides or for neither, lest the way of starting pass for a difference."""
+def _prepare_turns(
+    before: ScriptSide, after: ScriptSide, isolator: Isolator | None, stack: ExitStack
+) -> None:
+    """Both sides are forked or neither, lest the way of starting pass for a difference."""
+    before.sample_briefly()
+    after.sample_briefly()
     old, new = before.opening(), after.opening()
-    if old and new and (statements := shared_statements(old, new)):
+    if isolator and old and new and (statements := shared_statements(old, new)):
         preload = Preload(statements, [str(old.folder), str(new.folder)])
         forks = stack.enter_context(closing(Forks(preload)))
         before.start_from(forks)
@@ -198,16 +199,32 @@ def _time_case(
             return
 
 
-def _trace_further(entries: list[CaseOfSide], sides: list[Side], folder: Path) -> None:
+def _recorded_as(case: CaseComparison, cases: list[list[CaseOfSide]]) -> list[CaseOfSide]:
+    if len(cases) == 1:  # As with unmodified scripts, whose stored names may not be the planned.
+        return cases[0]
+    wanted = case.scenario, case.params
+    return next([old, new] for old, new in cases if (new.case.scenario, new.case.params) == wanted)
+
+
+def _measured_as(side: Side, label: str, case: PlannedCase) -> Measured:
+    wanted = label, case.params
+    return next(one for one in side.cases if (one.identity.label, one.identity.params) == wanted)
+
+
+def _trace_further(
+    compared: CaseComparison, entries: list[CaseOfSide], sides: dict[int, Side], folder: Path
+) -> None:
     """One process's page faults or busy neighbour can outweigh the change in its trace."""
     deadline = time.monotonic() + _TRACING_SECONDS
-    further: list[list[Measured]] = [[], []]
+    firsts = [
+        _measured_as(sides[0], compared.before.label, entries[0].case),
+        _measured_as(sides[1], compared.after.label, entries[1].case),
+    ]
+    traces = [[first.costs] for first in firsts]
     for _ in range(_FURTHER_TRACES):
-        for (script, case), traces in zip(entries, further, strict=True):
-            traces += script.trace(case, folder)
-        if time.monotonic() > deadline:
+        for (script, case), own in zip(entries, traces, strict=True):
+            own += [trace.costs for trace in script.trace(case, folder)]
+        if time.monotonic() > deadline or is_explained(*traces):
             break
-    for side, traces in zip(sides, further, strict=True):
-        for first in side.cases:
-            own = [trace.costs for trace in traces if trace.identity == first.identity]
-            first.costs = first.costs.with_further(own)
+    for first, own in zip(firsts, traces, strict=True):
+        first.costs = first.costs.with_further(own[1:])

@@ -20,6 +20,7 @@ from tracekit.record.plan import PlannedCase
 from tracekit.record.runner import open_recorder
 from tracekit.record.scripts import ScriptRecorder
 from tracekit.record.source import Program
+from tracekit.record.timing import FEWEST_SAMPLES
 from tracekit.store.case import CASE_FILE, Case, read_stored
 from tracekit.store.discover import Skipped
 
@@ -80,6 +81,13 @@ class ScriptSide:
 
     def processes(self, case: PlannedCase) -> list[Process]:
         return timed_processes(read_stored(self.recorder.folder_of(case) / CASE_FILE, Case))
+
+    def sample_briefly(self) -> None:
+        """Against another script: a scenario's further samples do not bring its processes any
+        closer together, and their time is better spent on more processes."""
+        options = self.recorder.options
+        if options.samples is None and not isinstance(self.recorder, ScriptRecorder):
+            self.recorder.options = msgspec.structs.replace(options, samples=FEWEST_SAMPLES)
 
     def opening(self) -> Opening | None:
         """None where the runs are not for `Forks` to start."""

@@ -15,6 +15,7 @@ import tracekit
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HIGHEST_MMAP_THRESHOLD = 32 << 20
+_SPARE_BLOCKS, _SPARE_BLOCK_BYTES = 4, 16 << 20
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -35,11 +36,17 @@ def end_with_parent() -> None:
 
 def keep_freed_memory() -> None:
     """glibc gives it back, or not, by the luck of the heap's layout, which the profiler's own
-    allocations change. The page faults that follow are then blamed on innocent operators."""
+    allocations change. The page faults that follow are then blamed on innocent operators.
+
+    Those allocations also split freed blocks, so that the heap grows by a tensor or two a step.
+    It is given room for that in advance.
+    """
     with contextlib.suppress(AttributeError, OSError, TypeError):  # Another C library.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
         mallopt(_M_MMAP_THRESHOLD, _HIGHEST_MMAP_THRESHOLD)
+        spare = [b"\1" * _SPARE_BLOCK_BYTES for _ in range(_SPARE_BLOCKS)]
+        del spare
 
 
 def family(pid: int) -> list[psutil.Process]:
