@@ -1,7 +1,9 @@
 """Each remedy's edit of a source, given a survey that is written by hand."""
 
 import ast
+import platform
 import subprocess
+import sys
 from textwrap import dedent
 
 import pytest
@@ -249,6 +251,27 @@ def test_a_helpers_other_callers_and_the_scripts_flag_keep_their_say(file, takes
     assert made(["--workers=0"], tuned_with=["--workers=0"]) == [(2, True), (0, False)]
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_memory_is_not_faulted_in_again(file):
+    text = """\
+    from resource import RUSAGE_SELF, getrusage
+    for _ in range(5):
+        before = getrusage(RUSAGE_SELF).ru_minflt
+        blocks = [b"x" * (1 << 20) for _ in range(16)]
+        del blocks
+    print(getrusage(RUSAGE_SELF).ru_minflt - before)
+    """
+    fields = {"stack": [at(file, 4)], "has_plain_malloc": True}
+    edited = after(project_of(file, text, **fields), "keep-freed-memory")
+    plain, kept = (
+        int(subprocess.check_output([sys.executable, "-c", code], env={}))
+        for code in (dedent(text), edited)
+    )
+    assert kept * 4 < plain
+    with pytest.raises(NotApplicable, match="set up already"):
+        after(project_of(file, edited, **fields), "keep-freed-memory")
+
+
 def test_checkpointing(file):
     text = """\
     from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -263,7 +286,10 @@ def test_trainers_take_their_own_arguments(file):
     trainer = Trainer(name="SFTConfig", site=at(file, 1), library="transformers", checkpoints=True)
     adamw = Optimizer(name="AdamW", options={"fused": None})
     fields = {"loaders": [loader(None)], "optimizers": [adamw], **GPU}
-    project = project_of(file, "args = SFTConfig()\n", trainer=trainer, **fields)
+    held = {"models": [model(at(file, 2))], "trainer": trainer}
+    project = project_of(file, "args = SFTConfig()\nfit(net)\n", **held, **fields)
+    assert after(project, "compile") == "args = SFTConfig()\nnet.compile()\nfit(net)\n"  # No TF32.
+    project = project_of(file, "args = SFTConfig()\n", trainer=trainer, uses_tf32=True, **fields)
     names = "loader-workers", "fused-optimizer", "compile", "no-checkpointing", "autocast"
     assert after(project, *names) == (
         "args = SFTConfig(dataloader_num_workers=4, dataloader_persistent_workers=True, "

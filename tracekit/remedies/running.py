@@ -17,6 +17,21 @@ _CHANNELS_LAST = ".to(memory_format=torch.channels_last)"
 _FLATTENING = {"parameters_to_vector", "save_file", "save_model"}
 _DIFFERENTIATING = {"backward", "grad", "fit", "train"}
 _CUDNN_BENCHMARK = "torch.backends.cudnn.benchmark = True"
+# 32 MiB is the most that glibc takes. Larger blocks are still given back at once.
+_KEEP_FREED_MEMORY = (
+    'if sys.platform == "linux":  # Let malloc reuse freed memory.',
+    "    ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD",
+    "    ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD",
+)
+
+
+@remedy("keep-freed-memory", "Raise malloc's thresholds with mallopt")
+def keep_freed_memory(script: Script) -> Iterator[Proposal]:
+    """Torch caches no memory on a CPU. What glibc gives back, each step faults in page by page."""
+    require(script.survey.device == "cpu", "is for models on the CPU")
+    is_plain = script.survey.has_plain_malloc and not call_of(script.sources.values(), {"mallopt"})
+    require(is_plain, "malloc is not glibc's, or is set up already")
+    yield Proposal(script.before_loop(*_KEEP_FREED_MEMORY))
 
 
 # Dropout fills its mask in the order of memory.

@@ -147,7 +147,7 @@ class Source:
         }
         return [
             f"import {module}"
-            for module in ("dataclasses", "torch")
+            for module in ("ctypes", "dataclasses", "sys", "torch")
             if module not in bound and any(f"{module}." in text for text in statements)
         ]
 

@@ -88,6 +88,7 @@ class Survey(Struct, kw_only=True):
     threads: int = 1
     has_bfloat16: bool = False
     has_tf32: bool = False
+    has_plain_malloc: bool = False
     trains: bool = False
     keeps_outputs: bool = False
     is_compiled: bool = False

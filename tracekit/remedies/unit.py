@@ -55,13 +55,13 @@ class Script:
             raise NotApplicable("no variable of the script holds such a model")
         return edits
 
-    def before_loop(self, statement: str) -> list[Edit]:
+    def before_loop(self, *statements: str) -> list[Edit]:
         """As late as can be, so that it overrides what the script sets for itself."""
         stack = self.survey.stack
         in_loops = [site for site in stack if self.sources[site.file].loops_at(site.line)]
         held = [model.variable.site for model in self.survey.models if model.variable]
         for site in (*held, *in_loops, *stack):
-            return [self.sources[site.file].before_loop(site.line, [statement])]
+            return [self.sources[site.file].before_loop(site.line, statements)]
         raise NotApplicable("the loop is not in the script's own files")
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import platform
 import re
 import sys
 from collections.abc import Callable
@@ -190,6 +191,7 @@ class Surveyor(Listener):
             threads=torch.get_num_threads(),
             has_bfloat16=_cpu_has_bfloat16() if device.type == "cpu" else is_modern,
             has_tf32=is_modern and not torch.version.hip,
+            has_plain_malloc=_has_plain_malloc(),
             trains=step.backward is not None or bool(step.optimizers),
             keeps_outputs=bool(self._earlier.outputs - step.outputs),
             is_compiled=self._is_compiled,
@@ -276,6 +278,13 @@ def _cpu_has_bfloat16() -> bool:
     with suppress(OSError):
         return bool(re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text()))
     return False
+
+
+def _has_plain_malloc() -> bool:
+    """glibc's, with its own thresholds."""
+    others = " ".join(os.environ.get(name, "") for name in ("LD_PRELOAD", "GLIBC_TUNABLES"))
+    is_set_up = "malloc" in others or "MALLOC_TRIM_THRESHOLD_" in os.environ
+    return platform.libc_ver()[0] == "glibc" and not is_set_up
 
 
 def _uses_tf32() -> bool:
