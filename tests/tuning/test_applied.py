@@ -48,21 +48,19 @@ def applied(script, names, device, scratch):
         ("autoencoder.py", "lightning", {"loader-workers": "55_000", "fused-optimizer": "Adam"}),
     ],
 )
-def test_trainers(script, needs, expected, tmp_path, monkeypatch):
+def test_trainers(script, needs, expected, tmp_path, project_folder):
     import importlib.util
 
     if not importlib.util.find_spec(needs):
         pytest.skip(f"needs {needs}")
-    monkeypatch.chdir(tmp_path)
     code = applied(Path(SCRIPTS, script), expected, "cpu", tmp_path)
     assert all(text in code[name] for name, text in expected.items())
 
 
 @pytest.mark.cuda
-def test_on_a_gpu(tmp_path, monkeypatch):
+def test_on_a_gpu(tmp_path, project_folder):
     import torch
 
-    monkeypatch.chdir(tmp_path)
     names = ["loader-workers", "pinned-memory", "fused-optimizer", "channels-last"]
     names += ["cudnn-benchmark", "compile", "cuda-graphs"]
     if torch.cuda.get_device_capability() >= (8, 0):

@@ -26,6 +26,10 @@ class Simulated:
 
     def __init__(self, seed, noise, turns=math.inf):
         self.chance, self.noise, self.turns_left = random.Random(seed), noise, turns
+        self.turns = 0
+
+    def step(self, edits, confirming):
+        return 1000 * math.prod(edits)
 
     def check(self, edits, compiles=False):
         return Variant(edits, Ran(Report(compile_us=1e6 * compiles), 0), 1000, 0, compiles)
@@ -37,8 +41,10 @@ class Simulated:
         sides = [], []
         while self.turns_left:
             self.turns_left -= 1
+            self.turns += 1
             for side, variant in zip(sides, (before, after), strict=True):
-                step = 1000 * math.prod(variant.edits) * self.chance.lognormvariate(0, self.noise)
+                step = self.step(variant.edits, confirming)
+                step *= self.chance.lognormvariate(0, self.noise)
                 side.append(Process(step, step))
             yield sides
         raise OutOfTimeError
@@ -76,7 +82,7 @@ def test_selection_does_not_flatter_the_gain():
 
 def test_remedies_build_on_each_other():
     candidates = [
-        candidate("workers", 0.5, 0.25, 0.25, 0.1),
+        candidate("workers", 0.5, 0.25, 0.251, 0.1),
         candidate("harmful", 2.0),
         candidate("compile", 0.8, compiles=True),
         candidate("graphs", 0.6, compiles=True, replaces="compile"),
@@ -89,8 +95,42 @@ def test_remedies_build_on_each_other():
     assert tried["graphs"].pays_off_after_steps == pytest.approx(1e6 / 100, rel=0.03)
 
 
+def test_one_stall_costs_no_remedy_and_a_harmful_one_takes_two_turns():
+    class Stalling(Simulated):
+        def step(self, edits, confirming):
+            return super().step(edits, confirming) * (5 if edits and self.turns == 1 else 1)
+
+    assert searched(Stalling(0, 0.01), [candidate("a", 0.8)])[1]["a"].outcome == "kept"
+    searched(bench := Simulated(0, 0.01), [candidate("harmful", 1.1)])
+    assert bench.turns == 2
+
+
+def test_a_remedy_that_pays_only_beside_a_later_one_is_found():
+    class Together(Simulated):
+        def step(self, edits, confirming):
+            return super().step(edits, confirming) if 0.7 in edits else 1000
+
+    first = candidate("workers", 0.5)
+    first.tried.predicted_ratio = 0.5
+    gain, tried = searched(Together(0, 0.01), [first, candidate("b", 0.7), candidate("c", 1.0)])
+    assert [one.outcome for one in tried.values()] == ["kept", "kept", "no gain"]
+    assert gain.ratio == pytest.approx(0.35, rel=0.03)
+
+
+@pytest.mark.parametrize(("afresh", "shown"), [(1.0, None), (0.8, 0.8)])
+def test_the_runs_that_chose_a_lone_remedy_leave_no_figure(afresh, shown):
+    class Lucky(Simulated):
+        def step(self, edits, confirming):
+            return super().step([afresh] if confirming and edits else edits, confirming)
+
+    gain, tried = searched(Lucky(0, 0.001), [candidate("a", 0.5, compiles=True)])
+    assert gain.ratio == pytest.approx(afresh, rel=0.01)
+    assert tried["a"].ratio == (shown and pytest.approx(shown, rel=0.01))
+    assert tried["a"].pays_off_after_steps == (shown and pytest.approx(1e6 / 200, rel=0.02))
+
+
 def test_what_the_budget_leaves_is_not_tried_or_confirmed():
-    gain, tried = searched(Simulated(0, 0.001, turns=4), [candidate("a", 0.5), candidate("b", 0.5)])
+    gain, tried = searched(Simulated(0, 0.001, turns=4), [candidate("a", 0.5), candidate("b", 0.6)])
     assert [one.outcome for one in tried.values()] == ["kept", "not tried"]
     assert tried["b"].ratio is None
     assert not gain.confirmed and gain.ratio == pytest.approx(0.5, rel=0.01)

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,11 +12,12 @@ from click.testing import CliRunner
 import tracekit
 from tracekit.cli import main
 from tracekit.experiment.tuning import bench, trials
+from tracekit.experiment.tuning.project import Project
 from tracekit.record.options import Options
 from tracekit.record.source import Program
 from tracekit.record.trial.messages import Trial
-from tracekit.record.workers import Workers
 from tracekit.remedies import REMEDIES
+from tracekit.remedies.source import NotApplicable
 from tracekit.remedies.unit import Proposal, Remedy
 from tracekit.report import tuning as report
 
@@ -37,7 +38,7 @@ class Noisy(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if not (self.counts or torch.utils.data.get_worker_info()):
-            time.sleep(0.1)
+            time.sleep(0.05)
         self.served += self.counts
         return torch.randn(64) + self.served
 
@@ -83,27 +84,14 @@ PLANTED = {
 }
 
 
-class Lasting(Workers):
-    def close(self):
-        """The next test has it."""
-
-
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """All runs fork from one process, since loading torch costs more than a dozen trials."""
-    path = tmp_path_factory.mktemp("project")
+def folder(project_folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(path)
-        patch.setattr(bench, "_TIMED_SECONDS", (0.1, 0.1))
+        patch.setattr(bench, "_TIMED_SECONDS", (0.05, 0.05))
         patch.setattr(bench, "_HUNG_SECONDS", 600)
-        shared = Lasting([], None)
-        patch.setattr(
-            trials, "Workers", lambda preload, at: shared if preload else Workers(None, at)
-        )
         for name, text in {"data.py": DATA, "train.py": TRAIN, "best.pt": "the best"}.items():
             Path(name).write_text(text)
-        yield path
-        Workers.close(shared)
+        yield project_folder
 
 
 def plant(monkeypatch, name, statement):
@@ -211,10 +199,47 @@ def test_the_compilers_own_backward_passes_are_not_the_loops(folder, tmp_path):
     assert report.survey.loop == "model" and list(report.results) == ["outputs"]
 
 
+@pytest.mark.parametrize(("kept", "is_safe"), [("out.detach()", False), ("out.clone()", True)])
+def test_cuda_graphs_are_not_for_a_loop_that_keeps_outputs(folder, tmp_path, kept, is_safe):
+    script = folder / "keeps.py"
+    script.write_text(
+        "import torch\n"
+        "model, kept = torch.nn.Linear(2, 2).requires_grad_(False), []\n"
+        "for _ in range(9):\n"
+        "    out = model(torch.ones(2))\n"
+        f"    kept.append({kept})\n"
+    )
+    with closing(trials.Trials(Program(script), Options(device="cpu"), None, tmp_path)) as runs:
+        survey = runs.run(Trial(steps=8), math.inf).report.survey
+    survey.device = "cuda"
+    with nullcontext() if is_safe else pytest.raises(NotApplicable, match="would overwrite"):
+        assert list(REMEDIES["cuda-graphs"].propose(Project(survey).script))
+
+
+@pytest.mark.parametrize(
+    ("library", "setting", "is_ahead"),
+    [("scipy.fftpack", "def f(): os.environ['A'] = 'B'", False), ("scipy.constants", "", True)],
+)
+def test_later_trials_start_with_what_the_first_imported(
+    folder, monkeypatch, library, setting, is_ahead
+):
+    Path("late.py").write_text(
+        f"import os, sys, torch\n{setting}\n"
+        f"was_loaded = {library!r} in sys.modules\n"
+        f"import {library}\n"
+        "model = torch.nn.Linear(2, 2)\n"
+        "for _ in range(9):\n"
+        "    model(torch.ones(2))\n"
+    )
+    plant(monkeypatch, "tells", "sys.exit(f'{was_loaded}')")
+    (tried,) = tracekit.tune("late.py", only="tells", device="cpu").remedies
+    assert tried.reason.endswith(f"exited with {is_ahead}")
+
+
 def test_the_budget_ends_a_script_that_never_starts(folder):
     Path("slow.py").write_text("import os, time\nos.environ['A'] = 'B'\ntime.sleep(1000)\n")
     began = time.monotonic()
-    found = tracekit.tune("slow.py", budget=1)
+    found = tracekit.tune("slow.py", budget=0.5)
     assert time.monotonic() - began < 100
     assert found.stopped == "budget" and {one.outcome for one in found.remedies} == {"not tried"}
 

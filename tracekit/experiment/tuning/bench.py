@@ -14,6 +14,7 @@ from tracekit.compare.tuned import Difference
 from tracekit.experiment.tuning import sameness
 from tracekit.experiment.tuning.project import Project
 from tracekit.experiment.tuning.trials import OutOfTimeError, Ran, TrialError, Trials
+from tracekit.record.trial.ahead import may_set_variables
 from tracekit.record.trial.messages import TRACED_STEPS, Report, Results, Trial
 from tracekit.remedies.edits import Edit
 from tracekit.remedies.unit import Remedy
@@ -65,15 +66,24 @@ class Bench:
         self._sampled_steps = min(_SAMPLED_STEPS, surveyed.report.steps - TRACED_STEPS)
         self._traces = True
         self._longest = 0.0  # Of the runs that are known not to hang, in seconds.
-        self._varied: dict[bool, list[Results]] = {}
+        self._varied: dict[bool, list[Results]] = {False: [], True: []}
         self._turns = orders(random.Random())
+        if not may_set_variables(source.text for source in project.script.sources.values()):
+            trials.load_ahead(surveyed.report)
 
     def original(self) -> Variant:
+        """It ran in the survey, so if it fails now, what tracekit has added since is left out."""
         try:
-            return self.check([])
+            original = self.check([])
         except TrialError:
-            self._traces = False  # It may have a profiler of its own.
-            return self.check([])
+            if not self.trials.load_nothing_ahead():
+                if not self._traces:
+                    raise
+                self._traces = False  # It may have a profiler of its own.
+            return self.original()
+        for runs in self._varied.values():
+            runs.append(original.checked.report.results)
+        return original
 
     def run(
         self, edits: Sequence[Edit], trial: Trial, may_be_slow: bool = False, **settings: object
@@ -107,12 +117,11 @@ class Bench:
         return found
 
     def _varied_runs(self, redraws: bool) -> list[Results]:
-        runs, nudge = self._varied.setdefault(redraws, []), sameness.nudge_for(self.survey)
+        runs, nudge = self._varied[redraws], sameness.nudge_for(self.survey)
         while len(runs) <= sameness.VARIED_RUNS:
             seed = len(runs)
             trial = Trial(steps=self._sampled_steps, samples=True)
-            if seed:
-                trial.nudge, trial.redraw = (nudge, seed), seed if redraws else None
+            trial.nudge, trial.redraw = (nudge, seed), seed if redraws else None
             runs.append(self.run([], trial).report.results)
         return runs
 

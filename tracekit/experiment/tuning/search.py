@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 from tracekit.compare import statistics
-from tracekit.compare.statistics import CONFIDENCE, TOLERANCE, Estimate
+from tracekit.compare.statistics import CONFIDENCE, TOLERANCE, Estimate, Processes
 from tracekit.compare.tuned import Gain, Outcome, Tried, percent
 from tracekit.experiment.tuning import sameness
 from tracekit.experiment.tuning.bench import Bench, Variant
@@ -17,9 +18,15 @@ from tracekit.remedies.unit import Proposal, Remedy
 from tracekit.wording import size
 
 # The numbers of turns after which a remedy may be kept, and those after which a set may be settled.
-_LOOKS = (3, 5, 8, 12)
-_LOOKS_TO_CONFIRM = (6, 10, 16)
+_LOOKS = (3, 4, 6, 8, 12)
+_LOOKS_TO_CONFIRM = (4, 8, 16)
+# The looks share the error, and only one end of an interval can keep a remedy.
+_CONFIDENCE_OF_A_LOOK = 1 - 2 * (1 - CONFIDENCE) / len(_LOOKS)
 _WORTH_A_CHANGE = 0.97
+# So few turns give so rough a ratio that only next to no gain ends the trial.
+_FEW_TURNS, _WORTH_MORE_TURNS = 3, 0.99
+_WORTH_A_SECOND_TRY = 0.9  # The step, against what it was when the remedy had its try.
+_TURNS_KEPT_TO_CONFIRM = 6
 _FULLEST_DEVICE = 0.95
 _MOST_KEPT_TO_CONFIRM = 0.4  # Of the time that there is.
 NO_TIME = "the budget ran out"
@@ -42,18 +49,35 @@ class Search:
         self.ran_out = False
         self._bench, self._tell = bench, tell
         self._kept: dict[str, tuple[Tried, list[Edit]]] = {}
+        self._tried_at: dict[str, float] = {}
         self._show()
 
     def run(self, candidates: Sequence[Candidate], until: float) -> None:
         most_reserved = (until - time.monotonic()) * _MOST_KEPT_TO_CONFIRM
-        for candidate in candidates:
+        for candidate in self._in_turn(candidates):
             turn = self._start.seconds + self.best.seconds
-            self._bench.until = until - min(_LOOKS_TO_CONFIRM[0] * turn, most_reserved)
+            self._bench.until = until - min(_TURNS_KEPT_TO_CONFIRM * turn, most_reserved)
             self._try_all(candidate)
+            self._tried_at[candidate.remedy.id] = self.gain.ratio
             self._show()
         if self._kept:
             self._bench.until = until
             self._confirm()
+
+    def _in_turn(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+        """A remedy that promised a gain and gave none gets another try once the step is shorter.
+
+        That comes before compiling, which makes trials slow, and again after it.
+        """
+        for compiles in (False, True):
+            yield from (one for one in candidates if one.remedy.compiles == compiles)
+            for candidate in candidates:
+                remedy, _, tried = candidate
+                if tried.outcome != "no gain" or tried.reason or not tried.predicted_ratio:
+                    continue
+                is_shorter = self.gain.ratio <= _WORTH_A_SECOND_TRY * self._tried_at[remedy.id]
+                if is_shorter and tried.predicted_ratio <= _WORTH_A_CHANGE:
+                    yield candidate
 
     def _try_all(self, candidate: Candidate) -> None:
         """The best of a remedy's proposals stands for it."""
@@ -77,7 +101,8 @@ class Search:
                 attempt.outcome, attempt.reason, last_was_kept = "failed", reason, False
             except OutOfTimeError:
                 attempt = Tried(id=remedy.id, reason=NO_TIME)
-                self.ran_out, last_was_kept = True, False
+                last_was_kept = False
+                self.ran_out |= remedy.id not in self._tried_at
             if tried.outcome == "not tried":
                 _take(tried, attempt, "outcome", "reason", "ratio", "interval", *_EVIDENCE)
             if attempt.outcome != "not tried":
@@ -86,12 +111,18 @@ class Search:
     def _try(
         self, candidate: Candidate, proposal: Proposal, edits: list[Edit], attempt: Tried
     ) -> bool:
+        """Whether the best variant now has these edits."""
         bench, remedy = self._bench, candidate.remedy
+        if set(edits) == set(self.best.edits):
+            attempt.outcome, attempt.reason = "no gain", "a kept remedy makes this change"
+            return True
         if time.monotonic() + _LOOKS[0] * 2 * self.best.seconds > bench.until:
             raise OutOfTimeError
         self._tell(f"{remedy.id}: trying")
         variant = bench.check(edits, remedy.compiles or self.best.compiles)
         variant.step_us = self.best.step_us
+        if remedy.compiles and not variant.checked.report.compile_us:
+            return _rejected(attempt, "no gain", "torch found nothing to compile")
         attempt.peak_bytes = variant.checked.peak_bytes
         attempt.differences = bench.differences(self.best, variant, remedy)
         if beyond := sameness.excessive(attempt.differences):
@@ -114,23 +145,13 @@ class Search:
 
     def _measure(self, variant: Variant, attempt: Tried) -> Estimate:
         """Until the variant surely helps, or is unlikely to help enough."""
-        confidence = statistics.confidence_of_each(len(_LOOKS))
         for before, after in self._bench.rounds(self.best, variant):
-            turns = len(before)
-            if turns not in (1, *_LOOKS):
-                continue
-            found = statistics.estimate(before, after, confidence, interleaved=True)
-            assert found.interval
-            attempt.ratio, attempt.interval = found.ratio, found.interval
-            if turns == 1:
-                if found.interval[0] > 1:
+            turns, is_hopeless = len(before), _is_hopeless(before, after)
+            if is_hopeless or turns in _LOOKS:
+                found = statistics.estimate(before, after, _CONFIDENCE_OF_A_LOOK, interleaved=True)
+                attempt.ratio, attempt.interval = found.ratio, found.interval
+                if _helps(found) or turns == _LOOKS[-1] or (is_hopeless and not found.uneven):
                     break
-                continue
-            # Three turns give so rough a ratio that only one of no gain at all ends the trial.
-            unpromising = found.ratio > (1 if turns == _LOOKS[0] else _WORTH_A_CHANGE)
-            is_same = statistics.verdict(found.interval, TOLERANCE) == "same"
-            if _helps(found) or unpromising or is_same or turns == _LOOKS[-1]:
-                break
         return found
 
     def _keep(
@@ -143,18 +164,15 @@ class Search:
     ) -> None:
         remedy, _, tried = candidate
         assert found.interval
-        ratio, interval, saving_us = found.ratio, found.interval, found.before_us - found.after_us
+        ratio, interval = found.ratio, found.interval
         for name in (remedy.id, remedy.replaces):
             if name in self._kept:  # It was measured against the one that it replaces.
                 former, _ = self._kept.pop(name)
                 assert former.ratio and former.interval
                 ratio, interval = ratio * former.ratio, _product(interval, former.interval)
-                saving_us = found.after_us / ratio - found.after_us
-                former.outcome, former.reason = "no gain", f"{remedy.id} does better"
+                _drop(former, "no gain", f"{remedy.id} does better")
         _take(tried, attempt, "outcome", "reason", *_EVIDENCE)
-        tried.ratio, tried.interval = ratio, interval
-        if tried.compile_us is not None:
-            tried.pays_off_after_steps = math.ceil(tried.compile_us / saving_us)
+        _credit(tried, ratio, interval, found.after_us)
         self._kept[remedy.id], self.best = (tried, proposal.edits), variant
         gain = self.gain
         gain.before_us = gain.before_us if gain.ratio < 1 else found.before_us
@@ -184,11 +202,14 @@ class Search:
             return
         gain.ratio, gain.interval, gain.before_us = found.ratio, found.interval, found.before_us
         gain.confirmed = _helps(found)
+        if len(self._kept) == 1:
+            ((tried, _),) = self._kept.values()
+            _credit(tried, found.ratio, found.interval, found.after_us)
         self._show()
 
     def _give_up(self, outcome: Outcome, reason: str) -> None:
         for tried, _ in self._kept.values():
-            tried.outcome, tried.reason, tried.pays_off_after_steps = outcome, reason, None
+            _drop(tried, outcome, reason)
         self._kept, self.best = {}, self._start
         self.gain.ratio, self.gain.interval = 1.0, (1.0, 1.0)
         self._show()
@@ -218,6 +239,18 @@ def _take(tried: Tried, attempt: Tried, *fields: str) -> None:
         setattr(tried, field, getattr(attempt, field))
 
 
+def _credit(tried: Tried, ratio: float, interval: tuple[float, float], after_us: float) -> None:
+    tried.ratio, tried.interval = ratio, interval
+    if tried.compile_us is not None:
+        tried.pays_off_after_steps = math.ceil(tried.compile_us / (after_us / ratio - after_us))
+
+
+def _drop(kept: Tried, outcome: Outcome, reason: str) -> None:
+    """The figures for which it was kept go with it."""
+    kept.outcome, kept.reason = outcome, reason
+    kept.ratio = kept.interval = kept.pays_off_after_steps = None
+
+
 def _rejected(attempt: Tried, outcome: Outcome, reason: str | None) -> bool:
     attempt.outcome, attempt.reason = outcome, reason
     return False
@@ -226,6 +259,13 @@ def _rejected(attempt: Tried, outcome: Outcome, reason: str | None) -> bool:
 def _helps(found: Estimate) -> bool:
     is_faster = statistics.verdict(found.interval, TOLERANCE) == "faster"
     return is_faster and found.ratio <= _WORTH_A_CHANGE
+
+
+def _is_hopeless(before: Processes, after: Processes) -> bool:
+    """Whether most turns show too little gain. One never does: the machine may have stalled."""
+    ratios = [new.quickest_us / old.quickest_us for old, new in zip(before, after, strict=True)]
+    enough = _WORTH_MORE_TURNS if len(ratios) <= _FEW_TURNS else _WORTH_A_CHANGE
+    return len(ratios) > 1 and median_low(ratios) > enough
 
 
 def _is_settled(found: Estimate, turns: int) -> bool:

@@ -1,5 +1,6 @@
 """Running trials: each in a process of its own, isolated, and forked from one that has torch."""
 
+import math
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +41,7 @@ _LAST_MEMORY = 0.03
 _OUTPUT_SHOWN = 4000
 _READS_INPUT = re.compile(rb"\bstdin\b|\bfileinput\b|(?<![\w.])input\(")
 _NO_MEMORY = "ran out of memory"
+_OWN_IMPORTS = ["import tracekit.record.trial.main", "import tracekit.record.trial.probe"]
 
 
 class OutOfTimeError(Exception):
@@ -78,7 +81,10 @@ class Trials:
         self.is_scenario = declares_scenarios(program.path)
         self._program, self._isolator, self._scratch = program, isolator, scratch
         self._stdin = _kept_input(program.path, scratch)
-        self._workers = Workers(preloadable_imports(program.path), options.directory)
+        self._preload = preloadable_imports(program.path)
+        self._workers = Workers(self._preload, options.directory)
+        self._loads_ahead = False
+        self._ahead: list[str] = []
 
     @property
     def case(self) -> PlannedCase | None:
@@ -86,6 +92,20 @@ class Trials:
 
     def close(self) -> None:
         self._workers.close()
+
+    def load_ahead(self, surveyed: Report) -> None:
+        """From now on, what a trial has imported is loaded before the next one is forked."""
+        if self._workers.preload is not None:
+            self._loads_ahead, self._ahead = True, [*_OWN_IMPORTS, *surveyed.imports]
+
+    def load_nothing_ahead(self) -> bool:
+        """Whether anything was."""
+        if not self._loads_ahead:
+            return False
+        self._loads_ahead, self._ahead = False, []
+        self.close()
+        self._workers = Workers(self._preload, self.options.directory)
+        return True
 
     def choose_case(self, until: float) -> None:
         options = self.options
@@ -113,23 +133,25 @@ class Trials:
         self, trial: Trial, until: float, limit: float | None = None, **settings: object
     ) -> Ran:
         """One that takes longer than `limit` seconds has hung. `settings` are the scenario's."""
-        options, began = self.options, time.monotonic()
+        options = self.options
         if self.case:
             options = self._narrowed(self.case, settings)
         limit = options.time_limit or limit
+        began = cache(time.monotonic)  # First asked once the server has loaded, and has forked.
 
         def must_stop() -> Stopped | None:
             memory = psutil.virtual_memory()
             if memory.available < _LAST_MEMORY * memory.total:
                 return Stopped("failed", _NO_MEMORY)
-            if limit and time.monotonic() - began > limit:
+            if time.monotonic() - began() > (limit or math.inf):
                 return Stopped("failed", f"had not finished after {limit:.0f} s")
             return None
 
         with self._folder(trial) as folder:
             reply = self._run_job(options, folder, until, must_stop)
             report = _report_in(folder, reply)
-            seconds, peak = time.monotonic() - began, report.device_peak_bytes
+            self._ahead = report.imports if self._loads_ahead else []
+            seconds, peak = time.monotonic() - began(), report.device_peak_bytes
             if (trace := folder / TRACE_FILE).exists():
                 peak = peak or _peak_on_the_cpu(trace, report.held_bytes)
                 self.trace = self.trace or trace.rename(self._scratch / TRACE_FILE)
@@ -170,7 +192,9 @@ class Trials:
                 preloaded=self._workers.preload is not None,
                 entrance=isolated.entrance if isolated else None,
                 trial=str(folder) if folder else None,
+                ahead=self._ahead,
             )
+            self._ahead = []
             try:
                 return self._workers.run(
                     job,
@@ -193,8 +217,9 @@ class Trials:
             else:
                 reply = run(None)
             if isinstance(reply, Unforkable):
-                self.close()
-                self._workers = Workers(None, options.directory)
+                if not self.load_nothing_ahead():
+                    self.close()
+                    self._workers = Workers(None, options.directory)
             elif reply is not too_late:
                 return reply
         raise OutOfTimeError

@@ -20,6 +20,7 @@ from tracekit.errors import TracekitError
 from tracekit.record.messages import Job, Message, Unforkable
 from tracekit.record.plan import plan
 from tracekit.record.processes import without_our_frames
+from tracekit.record.trial.ahead import imported_since
 from tracekit.record.trial.messages import OUTPUT_FILE, REPORT_FILE, REQUEST_FILE, Report, Trial
 from tracekit.record.watch.stand_ins import AfterImport, StandIn
 from tracekit.remedies.survey import Site
@@ -57,6 +58,7 @@ class _Run:
         self._folder = Path(job.trial or "")
         self._trial = msgspec.json.decode((self._folder / REQUEST_FILE).read_bytes(), type=Trial)
         self._pid = os.getpid()
+        self._loaded = set(sys.modules)
         self._probe: Probe | None = None
 
     def start(self) -> None:
@@ -118,6 +120,7 @@ class _Run:
             try:
                 if self._probe and not error:
                     report = self._probe.report()
+                    report.imports = imported_since(self._loaded)
             except Exception as failure:
                 error = failure
             if error:

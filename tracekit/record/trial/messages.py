@@ -40,7 +40,7 @@ class Report(Struct, kw_only=True):
     """`step_us` begins with the second step, and has None for one that compiled.
 
     `queue` is how many batches the loader's `workers` prepare ahead. `held_bytes` are those of
-    the CPU's tensors as the trace ends.
+    the CPU's tensors as the trace ends. `imports` are statements that later trials may run ahead.
     """
 
     steps: int = 0
@@ -50,6 +50,7 @@ class Report(Struct, kw_only=True):
     compile_us: float = 0.0
     results: Results = {}
     survey: Survey | None = None
+    imports: list[str] = []
     held_bytes: int | None = None
     device_peak_bytes: int | None = None
     device_reserved_bytes: int | None = None
