@@ -66,6 +66,46 @@ def test_a_gain_that_the_median_misses_is_told(tmp_path):
     assert "uneven-steps" in [note.id for note in notes]
 
 
+@pytest.mark.parametrize(
+    "times, basis, saving",
+    [([30, 30, 40, 30, 30], "median", 20_020), ([30, 0, 0, 0, 100], "mean", 15_035)],
+)
+def test_a_findings_saving_is_the_one_that_predict_gives(tmp_path, times, basis, saving):
+    file = loading([time * 1000 for time in times]).write(tmp_path / "trace.json")
+    (finding,) = summary_of(file)["findings"]
+    found = tracekit.predict(file, changes=finding["change"])
+    assert finding["step_basis"] == basis
+    assert finding["step_saving_us"] == pytest.approx(saving, rel=0.01)
+    if basis == "median":
+        assert finding["step_saving_us"] == found.before_step_us - found.after_step_us
+    else:
+        assert (
+            f"({-finding['share']:+.1%})"
+            in by_name(found.to_dict()["notes"], "id")["uneven-steps"]["message"]
+        )
+
+
+@pytest.mark.parametrize("name, bubble", [("pipeline", 20_000), ("stages", 202_000)])
+def test_a_stage_is_told_of_its_bubble(shared, name, bubble):
+    for trace in summarize([shared / "inputs" / "traces" / name]).traces:
+        finding = next(one for one in trace.findings if one.id == "exposed-communication")
+        assert "micro-batches" in finding.remedy
+        assert finding.step_saving_us == pytest.approx(bubble, rel=0.01)
+
+
+def test_a_stage_that_is_done_early_is_not_told_to_mend_its_python(tmp_path):
+    trace = Builder()
+    for step in range(3):
+        t = step * 50_000
+        trace.step(step, t, 50_000)
+        trace.op("aten::mm", t, 100)
+        trace.kernel("ncclDevKernel_SendRecv", t + 10, t + 100, 10_000)
+        trace.kernel("gemm", t + 20, t + 10_100, 20_000)
+    summary = summary_of(trace.write(tmp_path / "trace.json"))
+    assert [finding["id"] for finding in summary["findings"]] == ["exposed-communication"]
+    assert summary["critical_path"]["by_cause_us"]["python"] < 1000
+
+
 def test_a_step_queued_behind_unseen_work_starts_with_its_own(tmp_path):
     trace = Builder()
     trace.step(0, 0, 100)

@@ -118,6 +118,34 @@ def test_python_between_operators(tmp_path, operator, found):
     assert [(f["id"], f["saving_us"]) for f in findings(trace, tmp_path)] == expected
 
 
+@pytest.mark.parametrize("stall, found", [(20_000, True), (0, False)])
+def test_a_host_that_stalls_inside_an_operator_is_not_launching(tmp_path, stall, found):
+    def program(m, stall=stall):
+        for _ in range(8):
+            m.operator("aten::mm", 20, GEMM, 1000)
+        m.synchronize()
+        m.operator("aten::linalg_eigh", 20 + stall, "syevd", 100)
+
+    summary = summary_of(run(program).trace.write(tmp_path / "trace.json"))
+    assert [finding["id"] for finding in summary["findings"]] == ["host-stalls"] * found
+    if found:
+        gain = run(program).end - run(lambda m: program(m, 0)).end
+        assert summary["findings"][0]["saving_us"] == pytest.approx(gain, rel=0.02)
+        assert "above all in aten::linalg_eigh" in summary["findings"][0]["message"]
+        assert "host time that the trace does not explain" in summary["critical_path"]["sentence"]
+
+
+def test_a_pause_that_begins_with_a_wait_for_gloo_counts_from_its_end(tmp_path):
+    trace = Builder()
+    for step in range(3):
+        t = step * 50_000
+        trace.step(step, t, 50_000)
+        trace.op("c10d::allreduce_", t, 50)
+        trace.annotation("gloo:all_reduce", t + 100, 9900, 200)
+    (finding,) = findings(trace, tmp_path)
+    assert (finding["id"], finding["step_saving_us"]) == ("outside-operators", 40_000)
+
+
 def test_checks_that_could_not_run_are_named(tmp_path):
     trace = Builder()
     trace.op("aten::mm", 0, 100)

@@ -11,6 +11,7 @@ from tracekit.analysis.kernel_names import short_name
 from tracekit.analysis.lines.causes import LineMap
 from tracekit.analysis.module_tree import ModuleTree
 from tracekit.analysis.replay.causes import Cause
+from tracekit.analysis.replay.changes import setting_up_time
 from tracekit.analysis.replay.graph import Graph
 from tracekit.analysis.replay.links import Reason
 from tracekit.analysis.replay.path import BEFORE_WORK, NO_EVENT, Path, Totals
@@ -201,6 +202,10 @@ def _bound(path: Path, totals: Totals, since: int | None, title: str) -> tuple[C
             return "the device's kernels"
         if cause == Cause.PYTHON and totals.by_host_row[events.compiling].sum() > half:
             return "compiling"
+        if cause == Cause.LAUNCHING and setting_up_time(events, totals) > half:
+            return "the host setting up and launching work"
+        if cause == Cause.UNKNOWN and path.totals(since, cause).on_host > half:
+            return "host time that the trace does not explain"
         return _CAUSES[cause]
 
     def notable(among: Totals) -> list[Part]:
@@ -214,7 +219,9 @@ def _bound(path: Path, totals: Totals, since: int | None, title: str) -> tuple[C
     if first not in (Cause.DATA, Cause.PYTHON, Cause.UNKNOWN) and notable(totals):
         for part in notable(path.totals(since, first))[:1]:
             name = shortened(shown_name(part), _LONGEST_NAME)
-            sentence += f", with {part.us * 1000 / whole:.0%} in {name}"
+            share = f"{part.us * 1000 / whole:.0%}"
+            amount = "all" if share == f"{shares[first]:.0%}" else f"with {share}"
+            sentence += f", {amount} in {name}"
     if shares[second] >= _NOTABLE_SHARE:
         sentence += f". Another {shares[second]:.0%} goes to {called(second)}"
     return first, f"{sentence}."

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import reduce
 from operator import mul
-from statistics import fmean
 from typing import Literal
 
 from msgspec import Struct
@@ -18,11 +17,11 @@ from tracekit.analysis.ranks.grouping import group_jobs
 from tracekit.analysis.ranks.job import jobs
 from tracekit.analysis.replay import job as replay
 from tracekit.analysis.replay.changes import CHANGES, NO_STRAGGLER
-from tracekit.analysis.replay.clock import Times
+from tracekit.analysis.replay.clock import Times, median_step, uneven_means
 from tracekit.analysis.replay.graph import Change
 from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.replay.scaling import Scale, matching
-from tracekit.analysis.timing import median, step_timing
+from tracekit.analysis.timing import step_timing
 from tracekit.errors import FileError, NotATraceError, TracekitError, UsageError
 from tracekit.store.discover import Source, discover
 from tracekit.store.names import Location, displayable
@@ -37,8 +36,6 @@ _MOST_NAMES = 3
 _KERNEL = re.compile(r"_Z|void |[^#]*[<(]")
 # With more, a long trace's nanoseconds would no longer fit 64 bits.
 _LARGEST_FACTOR = 10_000
-# The mean step is told of too if its gain differs from the median's by this share of a step.
-_UNEVEN = 0.05
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -201,19 +198,13 @@ def _total(times: list[Times]) -> float:
 
 
 def _step(times: list[Times]) -> float | None:
-    """The median step, as in a report's headline, and of a job the mean of its ranks'."""
-    steps = [median(one.steps) for one in times if len(one.steps)]
-    return microseconds(sum(steps) / len(steps)) if steps else None
+    return microseconds(median_step(times)) if any(len(one.steps) for one in times) else None
 
 
 def _uneven_steps(before: list[Times], after: list[Times]) -> list[Note]:
-    """A median misses what only some steps pay. What the first alone pays is left out."""
-    old, new = (_step(before), _step(after))
-    if not old or new is None or any(len(one.steps) < 3 for one in before):
+    if not (means := uneven_means(before, after)):
         return []
-    mean, changed = (fmean(one.steps[1:].mean() for one in side) for side in (before, after))
-    if not mean or abs(changed / mean - new / old) < _UNEVEN:
-        return []
+    mean, changed = means
     message = (
         f"The steps are uneven. After the first, the mean one goes from {duration(mean / 1000)} "
         f"to {duration(changed / 1000)} ({changed / mean - 1:+.1%})."

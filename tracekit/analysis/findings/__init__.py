@@ -5,7 +5,7 @@ from tracekit.analysis.findings.evidence import Evidence, Finding
 
 __all__ = ["Evidence", "Finding", "findings"]
 
-_RULES = (
+_OF_THE_HOST = (
     host.data_loading,
     host.outside_operators,
     host.python_overhead,
@@ -14,6 +14,8 @@ _RULES = (
     optimizer.optimizer_heavy,
     host.recompilation,
     host.cold_start,
+)
+_OTHERS = (
     device.pageable_copy,
     device.exposed_communication,
     device.no_tensor_cores,
@@ -30,5 +32,7 @@ _RULES = (
 
 def findings(evidence: Evidence) -> list[Finding]:
     """The largest saving first."""
-    found = (rule(evidence) for rule in _RULES)
-    return sorted(filter(None, found), key=lambda finding: -finding.share)
+    found = [finding for rule in _OF_THE_HOST if (finding := rule(evidence))]
+    rules = _OTHERS if found else (host.stalling_host, *_OTHERS)
+    found += [finding for rule in rules if (finding := rule(evidence))]
+    return sorted(found, key=lambda finding: -finding.share)

@@ -9,7 +9,7 @@ from tracekit.analysis.findings.advice import advice
 from tracekit.analysis.findings.evidence import Evidence, Finding
 from tracekit.analysis.kernel_names import KernelClass, short_name
 from tracekit.analysis.replay.changes import CHANGES, WITH_TENSOR_CORES
-from tracekit.analysis.replay.points import GLOO_PREFIX
+from tracekit.analysis.replay.points import GLOO_PREFIX, POINT_TO_POINT
 from tracekit.analysis.timing import median
 from tracekit.trace import arrays
 from tracekit.trace.kinds import DATA_LOADER_PREFIX
@@ -17,6 +17,8 @@ from tracekit.wording import shortened
 
 _FIRST_WITH_TENSOR_CORES = (7, 0)
 _FIRST_WITH_TF32 = (8, 0)
+_PAGEABLE_SHARE = 0.03
+_PLAIN_SHARE = 0.1
 # GPUs take turns if two of them work at once for less than this share of the time.
 _TOGETHER_SHARE = 0.1
 # Ranks on CPUs share their cores with gloo, so some waiting is usual there.
@@ -24,6 +26,7 @@ _GLOO_SHARE = 0.3
 # Less communication than this beside no compute is usual.
 EXPOSED_SHARE = 0.1
 RULE_OUT_A_STRAGGLER = "Summarize all ranks together to rule out a straggler. "
+FOR_PIPELINES = "Even out the ranks' work, and in a pipeline use more micro-batches."
 
 
 def pageable_copy(evidence: Evidence) -> Finding | None:
@@ -31,7 +34,9 @@ def pageable_copy(evidence: Evidence) -> Finding | None:
     if not trace.named(device, starting=("Memcpy HtoD", "Memcpy DtoH")).any():
         return None
     slow = waste.pageable_copies(events)
-    if not slow.any() or evidence.share(lost := evidence.alone(slow, ~slow)) < 0.03:
+    if not evidence.could_take(slow, _PAGEABLE_SHARE):
+        return None
+    if evidence.share(lost := evidence.alone(slow, ~slow)) < _PAGEABLE_SHARE:
         return None
     inward = trace.named(device, "HtoD", starting="Memcpy")
     if device.duration[slow & inward].sum() < device.duration[slow & ~inward].sum():
@@ -56,10 +61,11 @@ def exposed_communication(evidence: Evidence) -> Finding | None:
     events = evidence.events
     if not evidence.device.exposed_communication_us:
         return _waiting_for_gloo(evidence)
-    lost = evidence.alone(events.kernel_class == KernelClass.COLLECTIVE, events.is_compute)
-    if evidence.share(lost) < EXPOSED_SHARE:
-        return None
     device, collectives = events.trace.device, events.kernel_class == KernelClass.COLLECTIVE
+    if not evidence.could_take(collectives, EXPOSED_SHARE):
+        return None
+    if evidence.share(lost := evidence.alone(collectives, events.is_compute)) < EXPOSED_SHARE:
+        return None
     longest = arrays.sum_by(device.name[collectives], device.duration[collectives], 1).argmax()
     return evidence.finding(
         "exposed-communication",
@@ -90,8 +96,8 @@ def _communication_remedy(evidence: Evidence, longest: str) -> str:
     events = evidence.events
     if re.search("(?i)deep_?ep|all_?to_?all|dispatch|combine", longest):
         remedy = "Balance the experts' load, or compute one micro-batch while another is exchanged."
-    elif re.search("(?i)send|recv", longest):
-        remedy = "Even out the ranks' work, and in a pipeline use more micro-batches."
+    elif re.search(POINT_TO_POINT, longest):
+        remedy = FOR_PIPELINES
     elif not evidence.trains:
         remedy = "Split the model over fewer ranks, or keep each group on its fastest links."
     elif events.starting(("FSDP::", "FullyShardedDataParallel")).any():
@@ -112,14 +118,14 @@ def no_tensor_cores(evidence: Evidence) -> Finding | None:
         return None
     if any(re.search("GTX|AMD", name) for name in evidence.device.names):
         return None
-    products, plain = waste.products(events), waste.without_tensor_cores(events)
-    by_name = arrays.sum_by(device.name[plain], device.duration[plain], 0)
-    if not by_name.any():
+    if not evidence.could_take(products := waste.products(events), _PLAIN_SHARE):
+        return None
+    if not evidence.could_take(plain := waste.without_tensor_cores(events), _PLAIN_SHARE):
         return None
     spent = evidence.alone(plain, np.zeros(len(device), bool))
-    if evidence.share(spent * (1 - WITH_TENSOR_CORES)) < 0.1:
+    if evidence.share(spent * (1 - WITH_TENSOR_CORES)) < _PLAIN_SHARE:
         return None
-    name = trace.names[by_name.argmax()]
+    name = trace.names[arrays.sum_by(device.name[plain], device.duration[plain], 1).argmax()]
     kernels = [trace.names[name] for name in arrays.distinct(device.name[products]).tolist()]
     return evidence.waste(
         "no-tensor-cores",

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
@@ -14,6 +15,7 @@ from tracekit.analysis.idle import Gaps
 from tracekit.analysis.lines.causes import LineMap
 from tracekit.analysis.memory import Memory
 from tracekit.analysis.replay.changes import CHANGES
+from tracekit.analysis.replay.clock import Times, median_step, uneven_means
 from tracekit.analysis.replay.graph import Change
 from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.timing import StepTiming
@@ -27,11 +29,14 @@ NOTICEABLE_NS = 500_000
 _LEAST_SHARE = 0.02
 _LEAST_SHARE_OF_WASTE = 0.001
 
+StepBasis = Literal["median", "mean"]
+
 
 class Finding(Struct, kw_only=True):
     """A saving of time is predicted by a replay, and is of the whole recording. `share` is its part
     of a step or of the peak, and ranks the findings. `change` is the name that `predict` knows.
-    `line` is the one of the user's that the message names, such as "train.py:25"."""
+    `line` is the one of the user's that the message names, such as "train.py:25". A step's saving
+    is the median step's, as in `predict`, or the mean step's where only some steps pay."""
 
     id: str
     message: str
@@ -40,6 +45,7 @@ class Finding(Struct, kw_only=True):
     change: str | None = None
     saving_us: float | None = None
     step_saving_us: float | None = None
+    step_basis: StepBasis | None = None
     saving_bytes: int | None = None
     share: float
 
@@ -145,6 +151,11 @@ class Evidence:
             )
         )
 
+    def could_take(self, rows: Array, share: float) -> bool:
+        """A quick test, before those device rows are placed in the steps."""
+        device = self.events.trace.device
+        return bool((device.end[rows] - device.start[rows]).sum() >= share * self.steady_ns)
+
     def share(self, loss: Loss) -> float:
         return min(loss.steady / self.steady_ns, 1)
 
@@ -174,13 +185,8 @@ class Evidence:
         if made.is_empty:
             return None
         before, after = self.replayer.before, self.replayer.after(made)
-        saved, whole, a_step = before.total - after.total, before.total, None
-        if of_a_step and len(before.steps):
-            usual = slice(1 if self._fills_the_queue else 0, None)
-            whole = int(before.steps[usual].sum())
-            saved = whole - int(after.steps[usual].sum())
-            a_step = microseconds(saved / len(before.steps[usual]))
-        if (share := max(saved, 0) / max(whole, 1)) < least:
+        basis, (old, new) = _compared(before, after, of_a_step=of_a_step)
+        if (share := max(old - new, 0) / max(old, 1)) < least:
             return None
         blamed = blame(of_change(self.lines, self.gaps, self.replayer.graph, made))
         return Finding(
@@ -190,7 +196,8 @@ class Evidence:
             remedy=remedy,
             change=change,
             saving_us=microseconds(before.total - after.total),
-            step_saving_us=a_step,
+            step_saving_us=microseconds(old - new) if basis else None,
+            step_basis=basis,
             share=share,
         )
 
@@ -200,3 +207,16 @@ class Evidence:
         if found and found.share < 2 * _LEAST_SHARE:
             found.remedy += " It gains more once these kernels bound the step."
         return found
+
+
+def _compared(
+    before: Times, after: Times, *, of_a_step: bool
+) -> tuple[StepBasis | None, tuple[float, float]]:
+    """The times that a saving lies between: a step's, or else the recording's."""
+    if not (of_a_step and len(before.steps)):
+        return None, (before.total, after.total)
+    old, new = median_step([before]), median_step([after])
+    means = uneven_means([before], [after])
+    if means and means[1] / means[0] < new / old:
+        return "mean", means
+    return "median", (old, new)

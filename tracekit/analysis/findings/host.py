@@ -5,28 +5,30 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
-from msgspec.structs import replace
 
 from tracekit.analysis import waste
 from tracekit.analysis.attribution import DATA
 from tracekit.analysis.findings.advice import advice
 from tracekit.analysis.findings.blame import Blame, of_loading
 from tracekit.analysis.findings.evidence import NOTICEABLE_NS, Evidence, Finding
-from tracekit.analysis.host_time import pauses
+from tracekit.analysis.host_time import communicating, pauses
 from tracekit.analysis.idle import CAUSES
 from tracekit.analysis.peak import calling_operator
 from tracekit.analysis.replay.causes import Cause
 from tracekit.analysis.replay.changes import (
+    LONG_PAUSE_NS,
     SETTING_UP_NS,
+    host_stalls,
     is_first_step_cold,
+    setting_up_time,
     short_pauses,
     unblocking,
 )
-from tracekit.analysis.replay.scaling import scaled
 from tracekit.analysis.timing import median
 from tracekit.trace import arrays
+from tracekit.trace.arrays import Array, Intervals
 from tracekit.trace.kinds import DATA_LOADER_PREFIX, Kind
-from tracekit.wording import commonest, counted, duration
+from tracekit.wording import commonest, counted, duration, shortened
 
 _SHORT_KERNEL_NS = 50_000
 _LAUNCH_GAP_NS = 500_000
@@ -40,6 +42,9 @@ _MOSTLY_LAUNCHING = 0.5
 # Under the profiler, a small model's usual Python reaches a third of the time.
 _MOSTLY_PYTHON = 0.5
 _COLD_SHARE = 0.2
+_LOADING_SHARE = 0.15
+_STALLED_SHARE = 0.25
+_MOST_STEPS = 0.75
 _REGION = "Torch-Compiled Region: "
 _SYNC_REMEDIES = {
     r"item|_local_scalar_dense|is_nonzero|equal|allclose": "read values (.item(), print, `if x:`) "
@@ -54,11 +59,13 @@ _SYNC_REMEDIES = {
 def data_loading(evidence: Evidence) -> Finding | None:
     events, host = evidence.events, evidence.events.trace.host
     rows = host.outermost(events.phase == DATA)
+    if (host.end[rows] - host.start[rows]).sum() < _LOADING_SHARE * evidence.steady_ns:
+        return None
     # A loader on a thread of its own holds nobody up.
     working = host.track[events.activities[events.inferred_phase[events.activities] != DATA]]
     rows = rows[np.isin(host.track[rows], working, kind="table")]
     lost = evidence.exposed(*arrays.union(host.start[rows], host.end[rows]))
-    if lost.whole < 2 * NOTICEABLE_NS * max(len(rows), 1) or evidence.share(lost) < 0.15:
+    if lost.whole < 2 * NOTICEABLE_NS * max(len(rows), 1) or evidence.share(lost) < _LOADING_SHARE:
         return None
     in_workers = bool(events.starting(f"{DATA_LOADER_PREFIX}#_MultiProcessing").any())
     if in_workers:
@@ -73,19 +80,16 @@ def data_loading(evidence: Evidence) -> Finding | None:
 
 def outside_operators(evidence: Evidence) -> Finding | None:
     """Long pauses in nearly every step. Short ones are Python's usual cost, and the profiler's."""
-    events, host, steps = evidence.events, evidence.events.trace.host, evidence.events.steps
+    events, steps = evidence.events, evidence.events.steps
     if not (steps.count and events.trace.has_operators):
         return None
     found = pauses(events)
     # While gloo works, the pause is a wait for other ranks.
-    gloo = events.starting("gloo:")
-    waits = arrays.union(host.start[gloo], host.end[gloo])
-    long = found.end - found.start >= 2 * NOTICEABLE_NS
-    long &= arrays.covered(waits, found.start, found.end) == 0
-    start, end = found.start[long], found.end[long]
+    start = found.start + arrays.covered(communicating(events), found.start, found.end)
+    long = found.end - start >= LONG_PAUSE_NS
+    start, end = start[long], found.end[long]
     lost = evidence.exposed(start, end)
-    paused_steps = len(set(steps.at_time(start).tolist()))
-    if evidence.share(lost) < 0.25 or paused_steps < 0.75 * steps.whole:
+    if evidence.share(lost) < _STALLED_SHARE or not _in_most_steps(evidence, start):
         return None
     if evidence.timing and lost.steady > evidence.timing.step_us.median * 1000 * evidence.steps:
         return None  # Only the profiler can have caused them.
@@ -101,21 +105,49 @@ def outside_operators(evidence: Evidence) -> Finding | None:
         )
         if evidence.lines is None:
             remedy += " `with tracekit.phase(NAME):` around a suspect gives it a row."
+    _, stalls = _stalls(evidence, in_operators=False)
+    lost = evidence.exposed(*arrays.union(*stalls))
+    if evidence.share(lost) < _STALLED_SHARE:  # The graph shows them to be waits.
+        return None
     message = f"No operator runs for {evidence.amount(lost)}, mostly {where}."
-    replayer = evidence.replayer
-    change = scaled((replayer.causes == Cause.PYTHON) & ~short_pauses(replayer), 0)
-    advice = evidence.finding("outside-operators", "no-python", message, remedy, narrowed=change)
-    return advice and _saving_at_most(advice, lost.steady / 1000 / evidence.steps)
+    return evidence.finding("outside-operators", "no-long-pauses", message, remedy)
 
 
-def _saving_at_most(finding: Finding, step_us: float) -> Finding:
-    """A replay also counts pauses that are too short for the message to have named."""
-    kept = min(step_us / (finding.step_saving_us or step_us), 1)
-    return replace(
-        finding,
-        saving_us=finding.saving_us and finding.saving_us * kept,
-        step_saving_us=finding.step_saving_us and finding.step_saving_us * kept,
-        share=finding.share * kept,
+def _in_most_steps(evidence: Evidence, times: Array) -> bool:
+    steps = evidence.events.steps
+    return len(set(steps.at_time(times).tolist()) - {-1}) >= _MOST_STEPS * steps.whole
+
+
+def _stalls(evidence: Evidence, *, in_operators: bool) -> tuple[Array, Intervals]:
+    """The host row of each, and its start and end."""
+    points = evidence.replayer.graph.points
+    pieces, time = host_stalls(evidence.replayer, in_operators=in_operators)
+    return points.owner[pieces], (points.time[pieces] - time, points.time[pieces])
+
+
+def stalling_host(evidence: Evidence) -> Finding | None:
+    """For a device that mostly idles, where no other rule has found the reason."""
+    events, trace = evidence.events, evidence.events.trace
+    if not (events.steps.count and trace.has_operators and len(trace.device) >= _FEWEST_KERNELS):
+        return None
+    if 2 * arrays.length(events.busy) > events.extent[1] - events.extent[0]:
+        return None
+    rows, (start, end) = _stalls(evidence, in_operators=True)
+    lost = evidence.exposed(*arrays.union(start, end))
+    if evidence.share(lost) < _STALLED_SHARE or not _in_most_steps(evidence, start):
+        return None
+    inside = arrays.at(trace.host.kind, rows, Kind.STEP) != Kind.STEP
+    by_name = arrays.sum_by(trace.host.name[rows[inside]], (end - start)[inside], 1)
+    notable = [n for n in arrays.largest(by_name, 2) if by_name[n] >= (end - start).sum() / 10]
+    where = " and ".join(shortened(trace.names[name], 48) for name in notable)
+    return evidence.finding(
+        "host-stalls",
+        "no-host-stalls",
+        f"The device idles for {evidence.amount(lost)} while the host goes a millisecond or more "
+        f"without launching{f', above all in {where}' if where else ''}.",
+        "Move work on the CPU to the device or to another process, and look for Python loops and "
+        "for threads that hold the GIL. If events were cut from this trace, read the whole one.",
+        least=_STALLED_SHARE,
     )
 
 
@@ -159,11 +191,15 @@ def launch_bound(evidence: Evidence) -> Finding | None:
     found = evidence.finding(
         "launch-bound",
         "cuda-graphs",
-        f"The device waits for launches {share:.0%} of the time: half of its "
-        f"{counted(len(kernels), 'kernel')} take {duration(typical / 1000)} or less.",
+        f"half of its {counted(len(kernels), 'kernel')} take {duration(typical / 1000)} or less.",
         f"Launch fewer, larger kernels: a bigger batch, {graphs}.",
     )
-    return found if found and (is_plain or found.share >= _MOSTLY_LAUNCHING) else None
+    if not found or not (is_plain or found.share >= _MOSTLY_LAUNCHING):
+        return None
+    # The replay also finds the waiting that lies in longer gaps.
+    waiting = f"The device waits for launches {max(share, found.share):.0%} of the time"
+    found.message = f"{waiting}: {found.message}"
+    return found
 
 
 def _share_launching(evidence: Evidence) -> float:
@@ -172,9 +208,8 @@ def _share_launching(evidence: Evidence) -> float:
     first, last = events.extent
     if arrays.length(events.busy) > (1 - _MOSTLY_LAUNCHING) * (last - first):
         return 0
-    totals, host = replayer.path().totals(cause=Cause.LAUNCHING), events.trace.host
-    once = totals.by_host_row[waste.setting_up(events) & (host.duration > SETTING_UP_NS)].sum()
-    return float((totals.by_cause.sum() - once) / max(last - first, 1))
+    totals = replayer.path().totals(cause=Cause.LAUNCHING)
+    return float((totals.by_cause.sum() - setting_up_time(events, totals)) / max(last - first, 1))
 
 
 def _share_in_short_gaps(evidence: Evidence) -> float:

@@ -5,7 +5,7 @@ import numpy as np
 from tracekit.analysis import waste
 from tracekit.analysis.findings.advice import advice
 from tracekit.analysis.findings.evidence import Evidence, Finding
-from tracekit.analysis.kernel_names import short_name
+from tracekit.analysis.kernel_names import KernelClass, short_name
 from tracekit.analysis.module_tree import recomputed_operators
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at
@@ -40,8 +40,7 @@ def _wasted(
 
 
 def layout_transposes(evidence: Evidence) -> Finding | None:
-    if not (rows := waste.layout_transposes(evidence.events)).any():
-        return None
+    rows = waste.layout_transposes(evidence.events)
     return _wasted(
         evidence,
         "layout-transposes",
@@ -86,8 +85,10 @@ def slow_attention(evidence: Evidence) -> Finding | None:
 
 
 def unfused_kernels(evidence: Evidence) -> Finding | None:
-    events, run = evidence.events, waste.element_wise_runs(evidence.events)
-    if not (run >= 0).any():
+    events = evidence.events
+    if not evidence.could_take(events.kernel_class == KernelClass.ELEMENT_WISE, _WORTH_A_REWRITE):
+        return None
+    if not evidence.could_take((run := waste.element_wise_runs(events)) >= 0, _WORTH_A_REWRITE):
         return None
     spent = evidence.alone(run >= 0, np.zeros(len(run), bool))
     if evidence.share(spent) < _WORTH_A_REWRITE:

@@ -25,18 +25,19 @@ def optimizer_heavy(evidence: Evidence) -> Finding | None:
     return max(filter(None, found), key=lambda finding: finding.share, default=None)
 
 
-def _time(evidence: Evidence, inside: Array) -> Loss:
+def _time_if_heavy(evidence: Evidence, inside: Array, least_share: float) -> Loss | None:
     """The rows' kernels, and their time on the host that no device work hides."""
-    events, trace = evidence.events, evidence.events.trace
-    rows = trace.host.outermost(inside)
-    kernels = arrays.at(inside, trace.device.launch, False) & events.is_compute
-    on_device = evidence.on_host(events.launch_time[kernels], trace.device.duration[kernels])
-    on_host = evidence.exposed(*arrays.union(trace.host.start[rows], trace.host.end[rows]))
-    return on_host + on_device * (1 / max(evidence.gaps.gpus.count, 1))
-
-
-def _is_heavy(evidence: Evidence, spent: Loss, least_share: float) -> bool:
-    return spent.steady >= NOTICEABLE_NS * evidence.steps and evidence.share(spent) >= least_share
+    events, host, device = evidence.events, evidence.events.trace.host, evidence.events.trace.device
+    rows = host.outermost(inside)
+    kernels = arrays.at(inside, device.launch, False) & events.is_compute
+    start, end, work = host.start[rows], host.end[rows], device.duration[kernels]
+    least = max(NOTICEABLE_NS * evidence.steps, least_share * evidence.steady_ns)
+    if (end - start).sum() + work.sum() < least:
+        return None
+    on_device = evidence.on_host(events.launch_time[kernels], work)
+    spent = evidence.exposed(*arrays.union(start, end))
+    spent += on_device * (1 / max(evidence.gaps.gpus.count, 1))
+    return spent if spent.steady >= least else None
 
 
 def _of_optimizer(evidence: Evidence, inside: Array, steps: Array) -> Finding | None:
@@ -47,8 +48,7 @@ def _of_optimizer(evidence: Evidence, inside: Array, steps: Array) -> Finding | 
     batched = any(name.startswith("aten::_foreach") for name in used)
     # A batched optimizer has less to gain, and on a CPU least.
     least_share = (0.3 if on_gpu else 0.5) if batched else 0.25
-    spent = _time(evidence, inside)
-    if not _is_heavy(evidence, spent, least_share):
+    if not (spent := _time_if_heavy(evidence, inside, least_share)):
         return None
     from tracekit.remedies.optimizers import TAKES_FOREACH, TAKES_FUSED, foreach, fused
 
@@ -76,7 +76,7 @@ def _of_optimizer(evidence: Evidence, inside: Array, steps: Array) -> Finding | 
 def _around_optimizer(evidence: Evidence, inside: Array) -> Finding | None:
     """Clipping, unscaling, averaging, or an update written by hand."""
     trace, host = evidence.events.trace, evidence.events.trace.host
-    if not inside.any() or not _is_heavy(evidence, spent := _time(evidence, inside), 0.25):
+    if not inside.any() or not (spent := _time_if_heavy(evidence, inside, 0.25)):
         return None
     rows = host.outermost(inside)
     time = host.duration[rows]

@@ -6,12 +6,16 @@ import numpy as np
 
 from tracekit.analysis.attribution import DATA
 from tracekit.analysis.kernel_names import KernelClass
-from tracekit.analysis.replay.graph import Graph
+from tracekit.analysis.replay.graph import LONGEST_LATENCY_NS, Graph
 from tracekit.analysis.replay.links import Reason
-from tracekit.analysis.replay.points import GLOO_PREFIX, ORIGIN, of_owners
+from tracekit.analysis.replay.points import GLOO_PREFIX, ORIGIN, POINT_TO_POINT, of_owners
 from tracekit.analysis.replay.threads import WAKING_NS
 from tracekit.trace.arrays import Array, at
 from tracekit.trace.kinds import Kind
+
+# Dispatch takes microseconds, and in an operator that wraps Python a millisecond or two. One that
+# is silent for this long between its launches does something else, or its calls were not recorded.
+_LONGEST_DISPATCH_NS = 5_000_000
 
 
 class Cause(IntEnum):
@@ -46,10 +50,13 @@ def piece_causes(graph: Graph) -> Array:
             causes[lane] = Cause.COMMUNICATION
         elif drives_device and track in graph.threads.autograd:  # The engine runs no Python.
             causes[lane][points.owner[lane] < 0] = Cause.LAUNCHING
-    long, _ = graph.long_pieces
-    long = long[causes[long] == Cause.LAUNCHING]
-    causes[long[long >= first]] = Cause.UNKNOWN
-    causes[long[long < first]] = _long_launching(graph, points.owner[long[long < first]], launches)
+    long, time = graph.long_pieces
+    launching = causes[long] == Cause.LAUNCHING
+    causes[long[launching & (long >= first)]] = Cause.UNKNOWN
+    if (on_host := launching & (long < first)).any():
+        rows = points.owner[long[on_host]]
+        causes[long[on_host]] = _long_launching(graph, rows, time[on_host], launches)
+    causes[_waits_for_stages(graph)] = Cause.UNKNOWN
     woken = graph.links[
         graph.holds & (graph.links.reason == Reason.THREAD) & (graph.delay < WAKING_NS)
     ]
@@ -75,11 +82,9 @@ def _row_causes(graph: Graph, drives_device: bool) -> Array:
     return np.append(causes, np.int8(outside))
 
 
-def _long_launching(graph: Graph, rows: Array, launches: Array) -> Array:
+def _long_launching(graph: Graph, rows: Array, time: Array, launches: Array) -> Array:
     """What takes long is no mere dispatch: the CPU computes, stages a copy or just waits."""
     trace, host = graph.events.trace, graph.events.trace.host
-    if not len(rows):
-        return rows
     launches = np.append(launches, False)
     launches[trace.device.launch] = True
     calls = np.flatnonzero(launches[:-1])
@@ -89,8 +94,19 @@ def _long_launching(graph: Graph, rows: Array, launches: Array) -> Array:
         trace.api_calls(pattern)[rows] & (kind == Kind.RUNTIME)
         for pattern in ("Memcpy", "Synchronize|Wait|Finish")
     )
+    silent = (kind == Kind.OPERATOR) & (time > _LONGEST_DISPATCH_NS)
     return np.select(
-        [rows < 0, (kind == Kind.OPERATOR) & ~launching, copies, waits],
-        [Cause.PYTHON, Cause.COMPUTE, Cause.COPIES, Cause.UNKNOWN],
+        [(kind == Kind.OPERATOR) & ~launching, copies, waits | silent | (rows < 0)],
+        [Cause.COMPUTE, Cause.COPIES, Cause.UNKNOWN],
         Cause.LAUNCHING,
     )
+
+
+def _waits_for_stages(graph: Graph) -> Array:
+    """A stage's pause that waits for its device, and then goes on, waits for the other stages."""
+    links, trace = graph.links, graph.events.trace
+    late = (links.reason == Reason.BLOCKING_CALL) & graph.holds & (graph.delay > LONGEST_LATENCY_NS)
+    pieces: Array = links.target[late]
+    if len(pieces) and trace.named(trace.device, POINT_TO_POINT).any():
+        return pieces[at(trace.host.kind, graph.points.owner[pieces], Kind.STEP) == Kind.STEP]
+    return pieces[:0]

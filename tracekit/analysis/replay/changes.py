@@ -1,6 +1,7 @@
 """The named changes. Their ids are stable: users type them, and findings refer to them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,16 +13,19 @@ from tracekit.analysis.module_tree import recomputed_operators
 from tracekit.analysis.replay.causes import Cause
 from tracekit.analysis.replay.graph import Change
 from tracekit.analysis.replay.links import Reason
+from tracekit.analysis.replay.path import Totals
 from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.replay.scaling import device_pieces, launched_in, own_pieces, scaled
 from tracekit.analysis.timing import median
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at
-from tracekit.trace.kinds import OPTIMIZER_PREFIX
+from tracekit.trace.kinds import OPTIMIZER_PREFIX, Kind
 
 NO_STRAGGLER = "no-straggler"
 # A pause up to this long is Python's way from one operator to the next, and no work of its own.
 SHORT_PAUSE_NS = 500_000
+# From this length on, a pause is work of its own for certain.
+LONG_PAUSE_NS = 2 * SHORT_PAUSE_NS
 # The factors below are assumptions about kernels that the trace does not hold.
 # Against plain float32, the data sheets give Tensor Cores at least four times the rate.
 WITH_TENSOR_CORES = 0.25
@@ -74,6 +78,29 @@ def short_pauses(replayer: Replayer) -> Array:
     pieces, time = replayer.graph.long_pieces
     pauses[pieces[time >= SHORT_PAUSE_NS]] = False
     return pauses
+
+
+def host_stalls(replayer: Replayer, *, in_operators: bool) -> tuple[Array, Array]:
+    """The long pieces in which the host neither launches, loads nor waits, and their times."""
+    graph, events = replayer.graph, replayer.events
+    pieces, time = graph.long_pieces
+    wanted = (time >= LONG_PAUSE_NS) & (pieces < graph.points.first_on_device)
+    pieces, time = pieces[wanted], time[wanted]
+    causes, rows = replayer.causes[pieces], graph.points.owner[pieces]
+    wanted = causes == Cause.PYTHON
+    if in_operators:
+        unseen = (causes == Cause.UNKNOWN) & (rows < 0) & graph.threads.on_autograd(pieces)
+        is_operator = at(events.trace.host.kind, rows, Kind.STEP) == Kind.OPERATOR
+        wanted |= unseen | (is_operator & (causes != Cause.COMMUNICATION) & (causes != Cause.DATA))
+    wanted &= ~at(events.compiling, rows, False)
+    return pieces[wanted], time[wanted]
+
+
+def _without_stalls(replayer: Replayer, *, in_operators: bool) -> Change:
+    change = _nothing(replayer)
+    beside_gpu = len(replayer.events.trace.device) > 0
+    change.factor[host_stalls(replayer, in_operators=in_operators and beside_gpu)[0]] = 0
+    return change
 
 
 def _cuda_graphs(replayer: Replayer) -> Change:
@@ -131,6 +158,12 @@ def is_first_step_cold(events: Attribution) -> bool:
     return len(time) > 1 and bool(time[0] >= _COLD_FACTOR * time[1:].max())
 
 
+def setting_up_time(events: Attribution, totals: Totals) -> int:
+    """A path's time in long calls that do once-only work."""
+    long = totals.by_host_row > SETTING_UP_NS
+    return int(totals.by_host_row[long & waste.setting_up(events)].sum()) if long.any() else 0
+
+
 def _warm_start(replayer: Replayer) -> Change:
     """Long set-up calls go. If the first step's host work still stands out, it shrinks to fit."""
     events, graph = replayer.events, replayer.graph
@@ -185,6 +218,14 @@ CHANGES = {
     "no-interpreter": NamedChange(
         "The short pauses between operators take no time.",
         lambda replayer: scaled(short_pauses(replayer), 0),
+    ),
+    "no-long-pauses": NamedChange(
+        "The long pauses between operators take no time.",
+        partial(_without_stalls, in_operators=False),
+    ),
+    "no-host-stalls": NamedChange(
+        "The host never goes long without an event, in an operator or between two.",
+        partial(_without_stalls, in_operators=True),
     ),
     "pinned-copies": NamedChange(
         "Pageable copies take half the time, and do not block.", _pinned_copies

@@ -1,11 +1,17 @@
 """Reads a replay's length and its steps off the graph's points."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec import Struct
 
 from tracekit.analysis.replay.graph import Graph
 from tracekit.analysis.replay.points import ORIGIN
+from tracekit.analysis.timing import median
 from tracekit.trace.arrays import Array
+
+# Steps are uneven if the mean one's gain differs from the median's by this share of a step.
+_UNEVEN = 0.05
 
 
 class Times(Struct, frozen=True):
@@ -18,6 +24,25 @@ class Times(Struct, frozen=True):
     @property
     def total(self) -> int:
         return self.end - self.start
+
+
+def median_step(ranks: Sequence[Times]) -> float:
+    """As in a report's headline, and of a job the mean of its ranks'. Without steps it is 0."""
+    steps = [median(one.steps) for one in ranks if len(one.steps)]
+    return sum(steps) / max(len(steps), 1)
+
+
+def uneven_means(before: Sequence[Times], after: Sequence[Times]) -> tuple[float, float] | None:
+    """The mean step before and after, if the median misses what only some steps pay.
+
+    What the first alone pays is left out, as a long run pays it once.
+    """
+    if not (usual := median_step(before)) or any(len(one.steps) < 3 for one in before):
+        return None
+    old, new = (
+        float(np.mean([one.steps[1:].mean() for one in ranks])) for ranks in (before, after)
+    )
+    return (old, new) if old and abs(new / old - median_step(after) / usual) >= _UNEVEN else None
 
 
 class Clock:

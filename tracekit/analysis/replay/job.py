@@ -7,13 +7,12 @@ from tracekit.analysis.kernel_names import KernelClass
 from tracekit.analysis.ranks.collectives import ONE_SIDED, Match
 from tracekit.analysis.replay.clock import Clock, Times
 from tracekit.analysis.replay.graph import Change
-from tracekit.analysis.replay.points import GLOO_PREFIX, ORIGIN
+from tracekit.analysis.replay.points import GLOO_PREFIX, ORIGIN, POINT_TO_POINT
 from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.replay.solver import Network, solve
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array
 
-_POINT_TO_POINT = r"(?i)send|recv"
 # A transfer ends on both sides within about this time.
 _TOGETHER_NS = 1_000_000
 
@@ -77,7 +76,7 @@ def _transfers(replayer: Replayer) -> Transfers:
         arrives=points.time[piece - 1],
         leaves=points.time[piece],
         point_to_point=np.append(
-            trace.named(device, _POINT_TO_POINT)[kernels], trace.named(host, _POINT_TO_POINT)[spans]
+            trace.named(device, POINT_TO_POINT)[kernels], trace.named(host, POINT_TO_POINT)[spans]
         ),
     )
 

@@ -44,6 +44,10 @@ class Totals(Struct, frozen=True):
     outside: int
     unseen: int
 
+    @property
+    def on_host(self) -> int:
+        return int(self.by_host_row.sum()) + self.outside
+
     def by_label(self, launch: Array, label: Array, count: int) -> Array:
         """The time of each label, given that of each host row or -1. Work has its launch's."""
         totals = np.zeros(count + 1, np.int64)

@@ -11,6 +11,7 @@ from tracekit.trace.table import Trace
 
 ORIGIN = 0
 GLOO_PREFIX = "gloo:"
+POINT_TO_POINT = r"(?i)send|recv"
 # Temporary arrays of this length stay in the cache, and add nothing to the peak of memory.
 _BLOCK = 1 << 15
 

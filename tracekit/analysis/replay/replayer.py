@@ -68,12 +68,12 @@ class Replayer:
     @cached_property
     def speed(self) -> Array | None:
         """What each piece's time is multiplied by to take the profiler out, if that is known."""
-        timing, steps = self._timing, self.recorded.steps
-        if not timing or timing.step_us.samples < FEWEST_TIMED or not len(steps):
+        timing = self._timing
+        if not timing or timing.step_us.samples < FEWEST_TIMED or not self.events.steps.count:
             return None
 
         def step(speed: Array) -> float:
             return median(self._replay(None, speed).steps)
 
-        wanted = timing.step_us.median * 1000
-        return unprofiled_speed(self.graph, self.causes, step, median(steps), wanted)
+        traced, wanted = median(self.recorded.steps), timing.step_us.median * 1000
+        return unprofiled_speed(self.graph, self.causes, step, traced, wanted)

@@ -53,6 +53,12 @@ class Threads:
             self.caller = self.lead
         self.autograd = [t for t in self.working if nodes[t] and t not in (self.lead, self.caller)]
 
+    def on_autograd(self, pieces: Array) -> Array:
+        found = np.zeros(len(pieces), bool)
+        for lane in map(self.points.threads.__getitem__, self.autograd):
+            found |= (pieces >= lane.start) & (pieces < lane.stop)
+        return found
+
     def links(self) -> list[Links]:
         found = []
         for track in self.working:
