@@ -1,6 +1,7 @@
-"""Finds the events that a known remedy would speed up or spare. Each function gives a mask."""
+"""Finds the events that a known remedy would speed up or spare, mostly as masks."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,32 +64,51 @@ def misaligned_products(events: Attribution) -> Array:
     return found
 
 
-def unfused_attention(events: Attribution) -> Array:
-    """The host rows that write and read whole score matrices, forward and backward.
+class Attention(NamedTuple):
+    """The host rows of each attention's `first` and `second` product.
 
-    They are what lies between two batched products with a softmax among it. A fused kernel still
-    has to do the products.
+    `between` marks those that write and read its whole score matrix, forward and backward.
     """
+
+    first: Array
+    second: Array
+    between: Array
+
+
+def unfused_attention(events: Attribution) -> Attention | None:
+    """Two batched products with a softmax among what lies between them."""
     trace, host = events.trace, events.trace.host
-    found = np.zeros(len(host), bool)
     softmax = np.flatnonzero(trace.named(host, "softmax$", starting="aten::_softmax"))
-    if not len(softmax):
-        return found
+    if not len(softmax) or not (batched := events.starting(_BATCHED_PRODUCTS)).any():
+        return None
     rows = host.outermost(trace.named(host, lambda name: name in _PRODUCTS, starting=_PRODUCTS))
-    after = np.searchsorted(rows, softmax)
+    after = arrays.distinct(np.searchsorted(rows, softmax))
     first, second = at(rows, after - 1, -1), np.append(rows, -1)[after]
-    batched = np.append(events.starting(_BATCHED_PRODUCTS), False)
-    between = batched[first] & batched[second] & (host.track[first] == host.track[second])
+    wanted = at(batched, first, False) & at(batched, second, False)
+    wanted &= host.track[first] == host.track[second]
+    if not wanted.any():
+        return None
+    first, second = first[wanted], second[wanted]
     edges = np.zeros(len(host) + 1, np.int32)
-    edges[host.last[first[between]] + 1], edges[second[between]] = 1, -1
+    edges[host.last[first] + 1], edges[second] = 1, -1
     found = (np.cumsum(edges[:-1]) > 0) & (host.operator >= 0)
     if not len(trace.device) and (found & trace.named(host, "dropout|bernoulli")).any():
-        return np.zeros(len(host), bool)  # On a CPU, attention with dropout has no fused kernel.
+        return None  # On a CPU, attention with dropout has no fused kernel.
     numbers = host.sequence[found & (host.sequence >= 0) & ~events.is_node]
     nodes = events.is_node & (arrays.lookup(numbers, host.sequence) >= 0)
     product = host.within(events.starting(_PRODUCTS))
-    unfused: Array = (found | host.within(nodes)) & ~product
-    return unfused
+    return Attention(first, second, (found | host.within(nodes)) & ~product)
+
+
+def backward_products(events: Attribution, forward: Array) -> tuple[Array, Array]:
+    """The products that work out those products' gradients, and each one's place in `forward`."""
+    host = events.trace.host
+    rows = host.outermost(events.starting(_BATCHED_PRODUCTS))
+    number = at(host.sequence, arrays.nearest(host.parent, events.is_node)[rows], -1)
+    # Forward operators that a checkpoint runs again inside a node have numbers of their own.
+    wanted = (number >= 0) & (host.sequence[rows] < 0)
+    place = arrays.lookup(host.sequence[forward], number[wanted])
+    return rows[wanted][place >= 0], place[place >= 0]
 
 
 def takes_math_path(events: Attribution) -> bool:

@@ -113,7 +113,7 @@ class _Rank(Struct):
     graph: replay.RankGraph
     recorded: Times
     applied: list[Applied]
-    notes: list[Note]
+    note: Note | None
     warnings: list[str]
 
 
@@ -143,7 +143,7 @@ def _predicted(ranks: list[_Rank], request: Request, where: str) -> Prediction:
     if request.ranks and (absent := request.ranks - {digest.rank for digest in digests}):
         raise UsageError(f"{where}: has no rank {min(absent)}.")
     applied, graphs = _merged([rank.applied for rank in ranks]), [rank.graph for rank in ranks]
-    notes = list({note.id: note for rank in reversed(ranks) for note in rank.notes}.values())
+    notes = [rank.note for rank in ranks if rank.note][:1]
     shifts, met, stragglers = [0], [], list[int]()
     if len(ranks) > 1:
         matched = collectives.match(digests)
@@ -152,12 +152,13 @@ def _predicted(ranks: list[_Rank], request: Request, where: str) -> Prediction:
         stragglers = _stragglers(digests) if NO_STRAGGLER in request.changes else []
     mended = [rank for rank in stragglers if request.ranks is None or rank in request.ranks]
     late = frozenset(member for member, one in enumerate(digests) if one.rank in mended)
-    notes += _ranks_notes(ranks, met)
+    cut = replay.profilers_cost(graphs, met, shifts)
+    notes += _overhead_notes(graphs, is_removed=cut is not None) + _ranks_notes(ranks, met)
     for one in applied:
         if one.change == NO_STRAGGLER and mended:
             one.applies, one.description = True, f"No rank waits for {_named(mended)}."
-    before = replay.replay_job(graphs, met, shifts, changed=False)
-    after = replay.replay_job(graphs, met, shifts, changed=True, unawaited=late)
+    before = replay.replay_job(graphs, met, shifts, cut, changed=False)
+    after = replay.replay_job(graphs, met, shifts, cut, changed=True, unawaited=late)
     # A straggler that has been mended is as quick as the others.
     kept = [times for member, times in enumerate(after) if member not in late]
     recorded = [
@@ -259,11 +260,7 @@ def _rank(analysed: Analysed, request: Request, *, in_job: bool) -> _Rank:
         graph=replay.rank_graph(replayer, reduce(mul, changes) if changes else None),
         recorded=replayer.recorded,
         applied=applied,
-        notes=list(
-            filter(
-                None, (inference_note(replayer.graph), _overhead_note(replayer, timing is not None))
-            )
-        ),
+        note=inference_note(replayer.graph),
         warnings=trace.warnings,
     )
 
@@ -280,17 +277,15 @@ def _scale_applied(scale: Scale, change: Change, names: list[str], events: int) 
     )
 
 
-def _overhead_note(replayer: Replayer, has_timing: bool) -> Note | None:
-    if replayer.speed is not None:
+def _overhead_notes(graphs: list[replay.RankGraph], *, is_removed: bool) -> list[Note]:
+    if is_removed:
         message = "The profiler's own cost is taken out, going by the unprofiled steps."
-        return Note(id="overhead-removed", message=message)
-    if has_timing:
-        return None
-    return Note(
-        id="overhead-kept",
-        message="The times include the profiler's own cost, which makes the host look slower.",
-        remedy="`tracekit record` measures that cost, so that it can be taken out.",
-    )
+        return [Note(id="overhead-removed", message=message)]
+    if all(graph.unprofiled_step is not None for graph in graphs):
+        return []
+    message = "The times include the profiler's own cost, which makes the host look slower."
+    remedy = "`tracekit record` measures that cost, so that it can be taken out."
+    return [Note(id="overhead-kept", message=message, remedy=remedy)]
 
 
 def _one_job(ranks: list[_Rank], where: str) -> list[_Rank]:

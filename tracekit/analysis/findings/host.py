@@ -14,9 +14,8 @@ from tracekit.analysis.findings.evidence import NOTICEABLE_NS, Evidence, Finding
 from tracekit.analysis.host_time import communicating, pauses
 from tracekit.analysis.idle import CAUSES
 from tracekit.analysis.peak import calling_operator
-from tracekit.analysis.replay.causes import Cause
+from tracekit.analysis.replay.causes import LONG_PAUSE_NS, Cause
 from tracekit.analysis.replay.changes import (
-    LONG_PAUSE_NS,
     SETTING_UP_NS,
     host_stalls,
     is_first_step_cold,

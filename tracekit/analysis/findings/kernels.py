@@ -69,7 +69,7 @@ def misaligned_products(evidence: Evidence) -> Finding | None:
 
 def slow_attention(evidence: Evidence) -> Finding | None:
     events = evidence.events
-    if not waste.unfused_attention(events).any():
+    if waste.unfused_attention(events) is None:
         return None
     if waste.takes_math_path(events):
         message = "scaled_dot_product_attention falls back on plain operators."

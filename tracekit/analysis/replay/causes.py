@@ -13,6 +13,8 @@ from tracekit.analysis.replay.threads import WAKING_NS
 from tracekit.trace.arrays import Array, at
 from tracekit.trace.kinds import Kind
 
+# A pause this long is work or a sleep of its own, and no way from one operator to the next.
+LONG_PAUSE_NS = 1_000_000
 # Dispatch takes microseconds, and in an operator that wraps Python a millisecond or two. One that
 # is silent for this long between its launches does something else, or its calls were not recorded.
 _LONGEST_DISPATCH_NS = 5_000_000

@@ -10,10 +10,11 @@ from tracekit.analysis import waste
 from tracekit.analysis.attribution import DATA, OPTIMIZER, Attribution
 from tracekit.analysis.gpus import Gpus
 from tracekit.analysis.module_tree import recomputed_operators
-from tracekit.analysis.replay.causes import Cause
+from tracekit.analysis.replay.causes import LONG_PAUSE_NS, Cause
 from tracekit.analysis.replay.graph import Change
 from tracekit.analysis.replay.links import Reason
 from tracekit.analysis.replay.path import Totals
+from tracekit.analysis.replay.points import of_owners
 from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.replay.scaling import device_pieces, launched_in, own_pieces, scaled
 from tracekit.analysis.timing import median
@@ -24,8 +25,6 @@ from tracekit.trace.kinds import OPTIMIZER_PREFIX, Kind
 NO_STRAGGLER = "no-straggler"
 # A pause up to this long is Python's way from one operator to the next, and no work of its own.
 SHORT_PAUSE_NS = 500_000
-# From this length on, a pause is work of its own for certain.
-LONG_PAUSE_NS = 2 * SHORT_PAUSE_NS
 # The factors below are assumptions about kernels that the trace does not hold.
 # Against plain float32, the data sheets give Tensor Cores at least four times the rate.
 WITH_TENSOR_CORES = 0.25
@@ -194,7 +193,45 @@ def _no_checkpointing(replayer: Replayer) -> Change:
 
 
 def _fused_attention(replayer: Replayer) -> Change:
-    return of_rows(replayer, waste.unfused_attention(replayer.events), 0)
+    """A fused kernel does the products, but never puts their scores in memory. Both do as much
+    arithmetic, so each is taken to be as quick as the quicker one."""
+    events, points, host = replayer.events, replayer.graph.points, replayer.events.trace.host
+    if (found := waste.unfused_attention(events)) is None:
+        return _nothing(replayer)
+    change, count = of_rows(replayer, found.between, 0), len(found.first)
+    # On a CPU, freeing the scores takes time in the pauses.
+    start, end = points.leave[found.first], points.enter[found.second]
+    pieces = arrays.ranges(start + 1, end - start)
+    change.factor[pieces[replayer.causes[pieces] == Cause.PYTHON]] = 0
+
+    forward = np.append(found.first, found.second)
+    backward, place = waste.backward_products(events, forward)
+    time, device = host.duration, events.trace.device
+    if len(device):
+        time = arrays.subtree_sums(events.trace.by_operator(device.duration), host.last)
+    quickest = np.minimum(time[found.first], time[found.second])
+    # Backward works the scores out again, which is one more product.
+    attention = place % count
+    products = np.bincount(attention, minlength=count) + 1
+    spent = arrays.sum_by(attention, time[backward], count)
+    factors = np.append(
+        np.tile(quickest, 2) / np.maximum(time[forward], 1),
+        np.minimum(products * quickest / np.maximum(spent, 1), 1)[attention],
+    )
+    return change * _of_operators(replayer, np.append(forward, backward), factors)
+
+
+def _of_operators(replayer: Replayer, rows: Array, factors: Array) -> Change:
+    """Multiplies each one's kernels, or on a CPU its own time."""
+    graph, trace = replayer.graph, replayer.events.trace
+    sizes = trace.host.last[rows] - rows + 1
+    of_row, change = np.ones(len(trace.host) + 1, np.float32), _nothing(replayer)
+    of_row[arrays.ranges(rows, sizes)] = np.repeat(factors, sizes)
+    if len(trace.device):
+        change.factor[graph.points.first_on_device + 1 :: 2] = of_row[trace.device.launch]
+    else:
+        of_owners(of_row, graph.points.owner, change.factor)
+    return change
 
 
 def _nothing(replayer: Replayer) -> Change:
@@ -239,7 +276,7 @@ CHANGES = {
         "Misaligned matrix products take half the time.",
         _of_kernels(waste.misaligned_products, _ALIGNED),
     ),
-    "fused-attention": NamedChange("Attention takes only its products' time.", _fused_attention),
+    "fused-attention": NamedChange("Attention never puts its scores in memory.", _fused_attention),
     "fused-element-wise": NamedChange(
         "Each run of small element-wise kernels is one kernel.", _fused_element_wise
     ),

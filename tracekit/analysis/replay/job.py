@@ -2,11 +2,13 @@
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tracekit.analysis.kernel_names import KernelClass
 from tracekit.analysis.ranks.collectives import ONE_SIDED, Match
-from tracekit.analysis.replay.clock import Clock, Times
+from tracekit.analysis.replay.clock import Clock, Times, median_step
 from tracekit.analysis.replay.graph import Change
+from tracekit.analysis.replay.overhead import Cut, Stage, fit
 from tracekit.analysis.replay.points import GLOO_PREFIX, ORIGIN, POINT_TO_POINT
 from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.replay.solver import Network, solve
@@ -15,6 +17,11 @@ from tracekit.trace.arrays import Array
 
 # A transfer ends on both sides within about this time.
 _TOGETHER_NS = 1_000_000
+# The first stage's effect is not in proportion, since short pieces soon have no more to give.
+_CUTS = (
+    *(Cut(Stage.CALLS, share) for share in (1 / 8, 1 / 4, 1 / 2, 1)),
+    *(Cut(stage, 1) for stage in Stage if stage != Stage.CALLS),
+)
 
 
 class Transfers(Struct, frozen=True):
@@ -31,11 +38,37 @@ class Transfers(Struct, frozen=True):
     point_to_point: Array
 
 
+class Networks(Struct, frozen=True):
+    """A rank's network as traced, and with each of the `_CUTS` that it allows."""
+
+    traced: Network
+    cut: dict[Cut, Network]
+
+    def at(self, cut: Cut | None) -> Network:
+        """Between two of those, times are in proportion."""
+        if cut is None or not self.cut:
+            return self.traced
+        start = self.cut[cut.stage.start] if cut.stage.start else self.traced
+        own = {0.0: start} | {c.share: n for c, n in self.cut.items() if c.stage == cut.stage}
+        low = max(share for share in own if share <= cut.share)
+        high = min((share for share in own if share > cut.share), default=low)
+        part = (cut.share - low) / ((high - low) or 1)
+
+        def between(one: Array, other: Array) -> Array:
+            blended: Array = one + np.rint(part * (other - one)).astype(np.int64)
+            return blended
+
+        one, other = own[low], own[high]
+        work, delay = between(one.work, other.work), between(one.delay, other.delay)
+        return replace(one, work=work, delay=delay)
+
+
 class RankGraph(Struct, frozen=True):
     """What is kept of a rank: only the points that links, transfers or its clock need."""
 
-    before: Network
-    after: Network
+    before: Networks
+    after: Networks
+    unprofiled_step: float | None
     transfers: Transfers
     clock: Clock
     clock_points: Array
@@ -54,8 +87,14 @@ def rank_graph(replayer: Replayer, change: Change | None) -> RankGraph:
     outline = graph.outline(np.concatenate([clock.points, transfers.piece, transfers.piece - 1]))
     clock_points, pieces = np.split(outline.wanted, [len(clock.points)])
     transfers.piece[:] = pieces[: len(transfers.piece)]
-    before, after = (graph.network(outline, each, replayer.speed) for each in (None, change))
-    return RankGraph(before, after, transfers, clock, clock_points)
+    before, after = (Networks(graph.network(outline, each, None), {}) for each in (None, change))
+    if overhead := replayer.overhead:
+        for cut in (cut for cut in _CUTS if cut.stage in overhead.stages):
+            speed = overhead.speed(cut)
+            before.cut[cut] = graph.network(outline, None, speed)
+            after.cut[cut] = graph.network(outline, change, speed)
+    timed = overhead.unprofiled_step if overhead else None
+    return RankGraph(before, after, timed, transfers, clock, clock_points)
 
 
 def _transfers(replayer: Replayer) -> Transfers:
@@ -114,10 +153,24 @@ def _pairs(ranks: list[RankGraph], rows: list[Array], shifts: list[int]) -> list
     return found
 
 
+def profilers_cost(ranks: list[RankGraph], met: list[Meetings], shifts: list[int]) -> Cut | None:
+    """It is fitted for all ranks at once: one's wait for another shrinks with the other's work."""
+    timed = [rank.unprofiled_step for rank in ranks if rank.unprofiled_step is not None]
+    if len(timed) < len(ranks):
+        return None
+
+    def step(cut: Cut | None) -> float:
+        return median_step(replay_job(ranks, met, shifts, cut, changed=False))
+
+    stages = [stage for stage in Stage if all(Cut(stage, 1) in rank.before.cut for rank in ranks)]
+    return fit(step, stages, step(None), sum(timed) / len(timed))
+
+
 def replay_job(
     ranks: list[RankGraph],
     met: list[Meetings],
     shifts: list[int],
+    cut: Cut | None,
     *,
     changed: bool,
     unawaited: frozenset[int] = frozenset(),
@@ -126,7 +179,7 @@ def replay_job(
 
     Nobody waits for the `unawaited` members.
     """
-    whole = _JobNetwork([rank.after if changed else rank.before for rank in ranks], shifts)
+    whole = _JobNetwork([(r.after if changed else r.before).at(cut) for r in ranks], shifts)
     for meeting in met:
         whole.add(meeting, [ranks[member].transfers for member in meeting.members], unawaited)
     solution = solve(whole.network())

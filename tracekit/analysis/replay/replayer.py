@@ -8,7 +8,7 @@ from tracekit.analysis.attribution import Attribution
 from tracekit.analysis.replay.causes import piece_causes
 from tracekit.analysis.replay.clock import Clock, Times
 from tracekit.analysis.replay.graph import Change, Graph, Outline
-from tracekit.analysis.replay.overhead import unprofiled_speed
+from tracekit.analysis.replay.overhead import Cut, Overhead, fit
 from tracekit.analysis.replay.path import Path
 from tracekit.analysis.replay.solver import Solution, solve
 from tracekit.analysis.timing import FEWEST_TIMED, StepTiming, median
@@ -66,14 +66,21 @@ class Replayer:
         return solve(self.graph.network(everything, None, self.speed))
 
     @cached_property
-    def speed(self) -> Array | None:
-        """What each piece's time is multiplied by to take the profiler out, if that is known."""
+    def overhead(self) -> Overhead | None:
+        """None without enough timed steps, or without traced ones to hold to them."""
         timing = self._timing
         if not timing or timing.step_us.samples < FEWEST_TIMED or not self.events.steps.count:
             return None
+        return Overhead(self.graph, self.causes, timing)
 
-        def step(speed: Array) -> float:
-            return median(self._replay(None, speed).steps)
+    @cached_property
+    def speed(self) -> Array | None:
+        """What each piece's time is multiplied by to take the profiler out, if that is known."""
+        if (overhead := self.overhead) is None:
+            return None
 
-        traced, wanted = median(self.recorded.steps), timing.step_us.median * 1000
-        return unprofiled_speed(self.graph, self.causes, step, traced, wanted)
+        def step(cut: Cut) -> float:
+            return median(self._replay(None, overhead.speed(cut)).steps)
+
+        cut = fit(step, overhead.stages, median(self.recorded.steps), overhead.unprofiled_step)
+        return cut and overhead.speed(cut)
