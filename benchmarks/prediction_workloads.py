@@ -193,3 +193,42 @@ def ranks_no_all_reduce(device, changed):
 
     yield step
     dist.destroy_process_group()
+
+
+@scenario(changed=CHANGED)
+def attention_in_training(device, changed):
+    layers = nn.ModuleList([nn.Linear(256, 768), nn.Linear(256, 256)]).to(device)
+    x = torch.randn(4, 256, 256, device=device)
+
+    def forward(x):
+        q, k, v = layers[0](x).unflatten(-1, (3, 4, 64)).permute(2, 0, 3, 1, 4)
+        if changed:
+            mixed = nn.functional.scaled_dot_product_attention(q, k, v)
+        else:
+            mixed = (q @ k.mT / 8).softmax(-1) @ v
+        return layers[1](mixed.transpose(1, 2).flatten(2)).mean(1)
+
+    train = trainer(layers, forward)
+    yield lambda: train(x)
+
+
+@scenario(changed=CHANGED)
+def quicker_worker(device, changed):
+    """The worker sets the pace, until it is so quick that the model does."""
+    train, disk = trainer(mlp(512, 4).to(device)), SlowDisk(0.01 if changed else 0.04)
+    batches = iter(DataLoader(disk, 256, collate_fn=torch.as_tensor, num_workers=1))
+    yield lambda: train(next(batches).to(device))
+
+
+@scenario(changed=CHANGED)
+def ranks_half_the_bytes(device, changed):
+    model = data_parallel(device, 256, 4)
+    train, x = trainer(model.module), torch.randn(512, 256, device=device)
+    state = torch.zeros(1 << (22 if changed else 23), device=device)
+
+    def step():
+        train(x)
+        dist.all_reduce(state)
+
+    yield step
+    dist.destroy_process_group()
