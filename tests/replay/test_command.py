@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import tracekit
-from tests.build import Builder, summary_of
+from tests.build import MAIN, Builder, summary_of
 from tests.conftest import ROOT
 from tests.replay.simulator import run
 from tests.replay.test_simulated import training
@@ -91,8 +91,9 @@ def profiled(cost):
     return trace
 
 
-def test_the_profilers_cost_is_taken_out(tmp_path):
-    profiled(cost=8).write(tmp_path / "trace.json.gz")
+def record(trace, folder, step_us, **phase_us):
+    folder.mkdir(exist_ok=True)
+    trace.write(folder / "trace.json.gz")
     case = Case(
         script="demo",
         scenario="demo",
@@ -100,15 +101,67 @@ def test_the_profilers_cost_is_taken_out(tmp_path):
         axes=[],
         device="cpu",
         environment=ENVIRONMENT,
-        timings=[Timing(step_us=[4600] * 5)],
+        timings=[Timing(step_us=[step_us] * 5, phase_us={k: [v] * 5 for k, v in phase_us.items()})],
     )
-    (tmp_path / "case.json").write_bytes(msgspec.json.encode(case))
+    (folder / "case.json").write_bytes(msgspec.json.encode(case))
+
+
+def test_the_profilers_cost_is_taken_out(tmp_path):
+    record(profiled(cost=8), tmp_path, 4600)
     found = tracekit.predict(tmp_path, scale={"aten::mm": 0.5})
     assert found.recorded_step_us == 7816
     assert found.before_step_us == pytest.approx(4600, rel=0.005)
     assert found.after_step_us == pytest.approx(3100, rel=0.005)
     assert tracekit.predict(tmp_path, keep_overhead=True).before_step_us == 7816
     assert "with 65% in aten::mm" in summary_of(tmp_path)["critical_path"]["sentence"]
+
+
+def test_backwards_timings_tell_whether_it_was_what_the_profiler_slowed(tmp_path):
+    trace = Builder()
+    for step in range(3):
+        t = step * 40_000
+        trace.step(step, t, 40_000)
+        trace.op("aten::linear", t, 10_000)
+        trace.node("MmBackward0", t + 10_000, 30_000, step, MAIN)
+    record(trace, tmp_path, 30_000, backward=20_000)
+    found = tracekit.predict(tmp_path, scale={"linear": 0})
+    assert found.after_step_us == pytest.approx(20_000, rel=0.01)
+
+
+def test_slowed_ranks_keep_their_sleeps_and_wait_less_for_each_other(tmp_path):
+    """Both ranks' 20 ms of work took 40 under the profiler, and rank 1 sleeps for 30."""
+    for rank in range(2):
+        trace = Builder(distributedInfo={"rank": rank, "world_size": 2})
+        for step in range(4):
+            t = step * 70_200
+            began = t + 30_000 * rank
+            trace.step(step, t, 70_200)
+            trace.annotation("sleep", t, began - t)
+            trace.op("aten::mm", began, 40_000)
+            trace.op("c10d::allreduce_", began + 40_000, 20)
+            trace.annotation("gloo:all_reduce", began + 40_030, t + 70_180 - began - 40_030, 200)
+        record(trace, tmp_path / f"rank-{rank}", 50_100)
+    found = tracekit.predict(tmp_path, scale={"sleep": 0})
+    assert found.before_step_us == pytest.approx(50_100, rel=0.005)
+    assert found.after_step_us == pytest.approx(20_100, rel=0.01)
+
+
+def test_fused_attention_writes_and_frees_no_scores(tmp_path):
+    """The quicker product takes 1000. Forward then needs two such, and backward five."""
+    trace = Builder()
+    trace.op("aten::bmm", 0, 3000, sequence=1)
+    trace.op("aten::_softmax", 3000, 2000, sequence=2)
+    trace.op("aten::bmm", 5600, 1000, sequence=3)
+    for start, name, number, products in [
+        (6600, "BmmBackward0", 3, (1000, 3000)),
+        (10_604, "SoftmaxBackward0", 2, ()),
+        (12_608, "BmmBackward0", 1, (1000, 1000)),
+    ]:
+        trace.node(name, start, (sum(products) or 2000) + 4, number, MAIN)
+        for index, length in enumerate(products):
+            trace.op("aten::bmm", start + 2 + 1000 * index, length)
+    found = tracekit.predict(trace.write(tmp_path / "trace.json"), changes="fused-attention")
+    assert (found.before_us, found.after_us) == (14_612, pytest.approx(7000, abs=10))
 
 
 def test_the_manual_has_every_change_and_a_real_report(shared, monkeypatch):

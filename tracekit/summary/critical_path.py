@@ -23,7 +23,7 @@ from tracekit.trace.table import Trace
 from tracekit.wording import counted, shortened
 
 MOST_PARTS = 30
-_KINDS = {
+_KINDS: dict[int, str] = {
     Kind.ANNOTATION: "annotation",
     Kind.OPERATOR: "operator",
     Kind.RUNTIME: "runtime",
@@ -48,6 +48,7 @@ _WAITS = {
 }
 # A second cause, or a single event, is worth naming from this share on.
 _NOTABLE_SHARE = 0.15
+_MOST_NAMED = int(1 / _NOTABLE_SHARE)
 _LONGEST_NAME = 48
 
 
@@ -95,9 +96,10 @@ def critical_path(
     steady = path.totals(since) if unprofiled or since else totals
     if not steady.by_cause.any():
         steady, since, part = totals, None, ""
-    cause, sentence = _bound(
-        path, steady, since, f"{'unprofiled ' * bool(unprofiled)}critical path{part}"
-    )
+    top = _events(trace, totals, MOST_PARTS)
+    title = f"{'unprofiled ' if unprofiled else ''}critical path{part}"
+    largest_parts = top if steady is totals else _events(trace, steady, _MOST_NAMED)
+    cause, sentence = _bound(path, steady, largest_parts, since, title)
 
     def split(kind: str, label: Array, names: Sequence[str]) -> list[Part]:
         """The largest parts, given each host row's index into `names`, or -1."""
@@ -109,7 +111,7 @@ def critical_path(
         by_cause_us={each.label: microseconds(totals.by_cause[each]) for each in Cause},
         bound_by=cause.label,
         sentence=sentence,
-        top=_events(trace, totals, MOST_PARTS),
+        top=top,
         by_operator=split("operator", at(host.name, host.operator, -1), trace.names),
         by_phase=split("phase", events.phase, events.phase_names),
         by_module=by_module,
@@ -174,13 +176,16 @@ def _events(trace: Trace, totals: Totals, most: int) -> list[Part]:
     """The events with most time of their own, by name."""
     parts, in_steps = [], 0
     for table, time in ((trace.host, totals.by_host_row), (trace.device, totals.by_device_row)):
-        by_name, kind = np.zeros(len(trace.names), np.int64), np.zeros(len(trace.names), np.int8)
+        steps = np.flatnonzero(table.kind == Kind.STEP)
+        by_name = np.zeros(len(trace.names), np.int64)
         np.add.at(by_name, table.name, time)
-        kind[table.name] = table.kind
-        in_steps += int(by_name[kind == Kind.STEP].sum())
-        by_name[kind == Kind.STEP] = 0
+        np.subtract.at(by_name, table.name[steps], time[steps])
+        in_steps += int(time[steps].sum())
+        kind = np.zeros(len(trace.names), np.int8)
+        kind.put(table.name, table.kind)
         for name in largest(by_name, most):
-            parts.append(Part(trace.names[name], _KINDS[kind[name]], microseconds(by_name[name])))
+            us = microseconds(int(by_name[name]))
+            parts.append(Part(trace.names[name], _KINDS[int(kind[name])], us))
     gaps = {
         BETWEEN_OPERATORS: totals.outside + in_steps,
         BEFORE_WORK: int(totals.before_device_row.sum()),
@@ -190,7 +195,9 @@ def _events(trace: Trace, totals: Totals, most: int) -> list[Part]:
     return sorted(parts, key=lambda part: -part.us)[:most]
 
 
-def _bound(path: Path, totals: Totals, since: int | None, title: str) -> tuple[Cause, str]:
+def _bound(
+    path: Path, totals: Totals, top: list[Part], since: int | None, title: str
+) -> tuple[Cause, str]:
     """What takes most of the time, and a sentence that says so."""
     events, whole = path.graph.events, totals.by_cause.sum()
     shares = totals.by_cause / whole
@@ -208,16 +215,16 @@ def _bound(path: Path, totals: Totals, since: int | None, title: str) -> tuple[C
             return "host time that the trace does not explain"
         return _CAUSES[cause]
 
-    def notable(among: Totals) -> list[Part]:
+    def notable(among: list[Part]) -> list[Part]:
         """Names in ## are those of generated wrappers, which mean nothing to the reader."""
-        parts = (part for part in _events(events.trace, among, 3) if part.kind != "gap")
+        parts = (part for part in among if part.kind != "gap")
         return [p for p in parts if p.us * 1000 >= _NOTABLE_SHARE * whole and p.name[:2] != "##"]
 
     subject = "The step" if len(events.steps) else "The recording"
     verb = "is bound by" if shares[first] >= 0.5 else "spends most on"
     sentence = f"{subject} {verb} {called(first)}: {shares[first]:.0%} of the {title}"
-    if first not in (Cause.DATA, Cause.PYTHON, Cause.UNKNOWN) and notable(totals):
-        for part in notable(path.totals(since, first))[:1]:
+    if first not in (Cause.DATA, Cause.PYTHON, Cause.UNKNOWN) and notable(top):
+        for part in notable(_events(events.trace, path.totals(since, first), _MOST_NAMED))[:1]:
             name = shortened(shown_name(part), _LONGEST_NAME)
             share = f"{part.us * 1000 / whole:.0%}"
             amount = "all" if share == f"{shares[first]:.0%}" else f"with {share}"

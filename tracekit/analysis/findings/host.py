@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tracekit.analysis import waste
-from tracekit.analysis.attribution import DATA
+from tracekit.analysis.attribution import DATA, Attribution
 from tracekit.analysis.findings.advice import advice
 from tracekit.analysis.findings.blame import Blame, of_loading
 from tracekit.analysis.findings.evidence import NOTICEABLE_NS, Evidence, Finding
@@ -82,6 +82,8 @@ def outside_operators(evidence: Evidence) -> Finding | None:
     events, steps = evidence.events, evidence.events.steps
     if not (steps.count and events.trace.has_operators):
         return None
+    if _long_silences(events) < _STALLED_SHARE * evidence.steady_ns:
+        return None
     found = pauses(events)
     # While gloo works, the pause is a wait for other ranks.
     start = found.start + arrays.covered(communicating(events), found.start, found.end)
@@ -110,6 +112,14 @@ def outside_operators(evidence: Evidence) -> Finding | None:
         return None
     message = f"No operator runs for {evidence.amount(lost)}, mostly {where}."
     return evidence.finding("outside-operators", "no-long-pauses", message, remedy)
+
+
+def _long_silences(events: Attribution) -> int:
+    """At least as much as the long pauses take, and much quicker to find."""
+    host, rows = events.trace.host, events.phase_openers
+    opens, closes = arrays.union(host.start[rows], host.end[rows])
+    silences = np.append(opens, events.steps.end.max()) - np.append(events.steps.start[0], closes)
+    return int(silences[silences >= LONG_PAUSE_NS].sum())
 
 
 def _in_most_steps(evidence: Evidence, times: Array) -> bool:

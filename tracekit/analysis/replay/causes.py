@@ -1,7 +1,5 @@
 """What each piece of the graph is spent on."""
 
-from enum import IntEnum
-
 import numpy as np
 
 from tracekit.analysis.attribution import DATA
@@ -11,7 +9,7 @@ from tracekit.analysis.replay.links import Reason
 from tracekit.analysis.replay.points import GLOO_PREFIX, ORIGIN, POINT_TO_POINT, of_owners
 from tracekit.analysis.replay.threads import WAKING_NS
 from tracekit.trace.arrays import Array, at
-from tracekit.trace.kinds import Kind
+from tracekit.trace.kinds import Code, Kind
 
 # A pause this long is work or a sleep of its own, and no way from one operator to the next.
 LONG_PAUSE_NS = 1_000_000
@@ -20,7 +18,7 @@ LONG_PAUSE_NS = 1_000_000
 _LONGEST_DISPATCH_NS = 5_000_000
 
 
-class Cause(IntEnum):
+class Cause(Code):
     COMPUTE = 0
     COMMUNICATION = 1
     COPIES = 2
@@ -109,6 +107,5 @@ def _waits_for_stages(graph: Graph) -> Array:
     links, trace = graph.links, graph.events.trace
     late = (links.reason == Reason.BLOCKING_CALL) & graph.holds & (graph.delay > LONGEST_LATENCY_NS)
     pieces: Array = links.target[late]
-    if len(pieces) and trace.named(trace.device, POINT_TO_POINT).any():
-        return pieces[at(trace.host.kind, graph.points.owner[pieces], Kind.STEP) == Kind.STEP]
-    return pieces[:0]
+    pieces = pieces[at(trace.host.kind, graph.points.owner[pieces], Kind.STEP) == Kind.STEP]
+    return pieces if len(pieces) and trace.named(trace.device, POINT_TO_POINT).any() else pieces[:0]

@@ -159,7 +159,7 @@ def is_first_step_cold(events: Attribution) -> bool:
 
 def setting_up_time(events: Attribution, totals: Totals) -> int:
     """A path's time in long calls that do once-only work."""
-    long = totals.by_host_row > SETTING_UP_NS
+    long = (totals.by_host_row > SETTING_UP_NS) & (events.trace.host.kind == Kind.RUNTIME)
     return int(totals.by_host_row[long & waste.setting_up(events)].sum()) if long.any() else 0
 
 

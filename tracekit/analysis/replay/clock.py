@@ -86,7 +86,7 @@ class Clock:
         events, time = graph.events, graph.points.time
         device, steady = events.trace.device, events.steps.steady
         start, end = (edge[steady] for edge in events.step_periods)
-        began, _ = np.split(self._passed(time[self.points]).max(axis=0), 2)
+        began, _ = self._passed(time[self.points]).max(axis=0).reshape(2, -1)
         queued, rows = [], []
         for step in np.flatnonzero(start > began).tolist():
             if len(own := np.flatnonzero(events.device_step == steady.start + step)):
@@ -107,7 +107,8 @@ class Clock:
 
     def _steps(self, times: Array) -> Array:
         passed, queued = self._passed(times), self._queued
-        (began, ended), (entered, left) = np.split(passed.max(axis=0), 2), np.split(passed[0], 2)
+        began, ended = passed.max(axis=0).reshape(2, -1)
+        entered, left = passed[0].reshape(2, -1)
         own_work = times[len(times) - len(queued) :] - self._lead
         latest = np.minimum(own_work, (ended - (left - entered))[queued])
         began[queued] = np.maximum(began[queued], latest)
@@ -115,6 +116,6 @@ class Clock:
         return steps
 
     def read(self, times: Array) -> Times:
-        first, last = np.split(times[: 2 * self._lanes], 2)
+        first, last = times[: 2 * self._lanes].reshape(2, -1)
         steps = np.maximum(self._steps(times) + self._rest, 0)
         return Times(int(first.min()) - self._head, int(last.max()) + self._tail, steps)

@@ -1,14 +1,13 @@
 """Dependencies between lanes."""
 
-from enum import IntEnum
-
 import numpy as np
 from msgspec import Struct
 
 from tracekit.trace.arrays import Array
+from tracekit.trace.kinds import Code
 
 
-class Reason(IntEnum):
+class Reason(Code):
     """Why one point waits for another."""
 
     LAUNCH = 0
@@ -52,7 +51,7 @@ def links(
         source=source.astype(np.int32),
         target=target.astype(np.int32),
         during=(target if during is None else during).astype(np.int32),
-        reason=np.full(len(source), reason, np.int8),
+        reason=np.full(len(source), int(reason), np.int8),
         inferred=np.full(len(source), inferred),
     )
 

@@ -91,12 +91,15 @@ class Path:
             pieces += np.repeat(hops.target[runs] - edges[:-1], sizes)
             recorded = self.graph.points.time.take(pieces)
             reached = self._solution.time(pieces) if self._solution else recorded
-            # Two clocks can disagree on an order, and the path must not go back in time for that.
-            reached = np.minimum.accumulate(reached.clip(self.start, later)[::-1])[::-1]
+            time = np.append(reached[1:], later)
+            time -= reached
+            if time.min() < 0 or reached[0] < self.start:
+                # Two clocks can disagree on an order, and the path must not go back for that.
+                reached = np.minimum.accumulate(reached.clip(self.start, later)[::-1])[::-1]
+                time = np.diff(reached, append=later)
             entered = edges[:-1] >= block.start
             pieces[edges[:-1][entered] - block.start] = hops.during[runs][entered]
             # A block's first piece begins in the block before it, so it is left for that one.
-            time = np.diff(reached, append=later)
             yield np.append(pieces[1:], waiting[0]), time, np.append(recorded[1:], waiting[1])
             waiting, later = (pieces[:1], recorded[:1]), int(reached[0])
         yield waiting[0], np.array([later - self.start]), waiting[1]
