@@ -1,6 +1,5 @@
 """The parameters and arithmetic of one step, per module and in total, from its trace."""
 
-import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from urllib.parse import unquote
@@ -20,6 +19,7 @@ from tracekit.analysis.module_tree import ModuleTree, find_modules
 from tracekit.record.internals import is_constructed, unwrapped
 from tracekit.record.model.modules import Discovered
 from tracekit.record.model.registered import look_up
+from tracekit.record.objects import live_instances
 from tracekit.store.case import Cost, ModelCost
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array
@@ -211,7 +211,7 @@ def _parameters_shaped(used: Counter[tuple[int, ...]], discovered: Discovered) -
     known = discovered.parameters().values()
     if not used:
         return []
-    live = [item for item in gc.get_objects() if issubclass(type(item), (nn.Module, nn.Parameter))]
+    live = live_instances(nn.Module, nn.Parameter)
     taken = set(map(id, known))
     for module in live:
         if isinstance(module, nn.Module) and is_constructed(module):

@@ -4,7 +4,6 @@ Torch counts CPU memory only while a profiler is on, and one that ran through a 
 take gigabytes.
 """
 
-import gc
 import heapq
 import weakref
 from bisect import bisect_right
@@ -20,6 +19,7 @@ from torch import Tensor
 from tracekit.record import internals
 from tracekit.record.cut import FREED_PREFIX
 from tracekit.record.model.modules import storages
+from tracekit.record.objects import live_instances
 
 _ALIGNMENT = 64  # Of every block from torch's CPU allocator.
 _MOST_FOLLOWED = 2000
@@ -65,14 +65,13 @@ internals.never_compile(_mark_freed)
 def _live_tensors() -> Iterator[Tensor]:
     """Those that Python can see, their gradients, and what their graphs have saved."""
     pending: list[Any] = []
-    for item in gc.get_objects():
-        if issubclass(type(item), Tensor):
-            yield item
-            with suppress(RuntimeError):  # A view whose base has changed refuses to tell.
-                if item.grad_fn is not None:
-                    pending.append(item.grad_fn)
-                elif item.grad is not None:
-                    yield item.grad
+    for tensor in live_instances(Tensor):
+        yield tensor
+        with suppress(RuntimeError):  # A view whose base has changed refuses to tell.
+            if tensor.grad_fn is not None:
+                pending.append(tensor.grad_fn)
+            elif tensor.grad is not None:
+                yield tensor.grad
     seen = set(pending)
     while pending:
         node = pending.pop()

@@ -1,7 +1,6 @@
 """What the text of a script says of what it may do. Nothing stored rests on this alone."""
 
 import ast
-import gc
 import re
 import sys
 import sysconfig
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from torch.optim import Optimizer
 
+from tracekit.record.objects import live_instances
 from tracekit.record.source import imported_packages, parse
 
 _WITHOUT_MODELS = {"torch", "numpy", "scipy", "pandas", "matplotlib", "tqdm", "triton", "tracekit"}
@@ -47,7 +47,7 @@ def _dotted_names(node: ast.AST) -> Iterator[str]:
 
 def may_go_on_to_train(has_backward: bool) -> bool:
     """Whether there is an optimizer, or the user's own code speaks of training."""
-    if any(issubclass(type(item), Optimizer) for item in gc.get_objects()):
+    if live_instances(Optimizer):
         return True
     installed = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
     for module in list(sys.modules.values()):

@@ -1,6 +1,5 @@
 """Finds the modules and optimizers that steps use, and marks the modules in a trace."""
 
-import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 from tracekit.marks import BACKWARD_SUFFIX, MODULE_PREFIX
 from tracekit.record import internals
 from tracekit.record.model.modules import Discovered, name_modules, optimized
+from tracekit.record.objects import live_instances
 from tracekit.record.watch.activities import Activity, Arguments, Listener
 from tracekit.record.watch.regions import referred_to
 from tracekit.record.watch.watch import Watch
@@ -72,7 +72,7 @@ class ModuleFinder(Listener):
         }
 
     def conclude(self) -> Discovered:
-        live = [item for item in gc.get_objects() if issubclass(type(item), (nn.Module, Optimizer))]
+        live = live_instances(nn.Module, Optimizer)
         modules = [
             module
             for module in live

@@ -1,6 +1,5 @@
 """Finds the tensors that are alive as an error passes, with the role and the module of each."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 
 from tracekit.record import internals
 from tracekit.record.model.modules import Discovered, name_modules, resident, storages
+from tracekit.record.objects import live_instances
 from tracekit.store.out_of_memory import Alive
 
 # A weight reaches its product through a cast and a transpose at most.
@@ -23,9 +23,8 @@ class Census:
     """`frames` are those of the traceback, outermost first."""
 
     def __init__(self, frames: Sequence[FrameType]) -> None:
-        self._objects = gc.get_objects()
-        self._found = Discovered(name_modules(_outermost(self._of_kind(nn.Module))))
-        self._found.optimizers = [o for o in self._of_kind(Optimizer) if "state" in vars(o)]
+        self._found = Discovered(name_modules(_outermost(live_instances(nn.Module))))
+        self._found.optimizers = [o for o in live_instances(Optimizer) if "state" in vars(o)]
         self._paths = {module: unquote(path) for path, module in self._found.modules.items()}
         # Reading the variables of a frame that is still running would keep them alive.
         methods = [f.f_locals for f in frames if f.f_code.co_varnames[:1] == ("self",)]
@@ -35,9 +34,6 @@ class Census:
             for names in methods
             if isinstance(names.get("self"), nn.Module) and names["self"] in self._paths
         ]
-
-    def _of_kind(self, kind: type[Any]) -> list[Any]:
-        return [item for item in self._objects if issubclass(type(item), kind)]
 
     @property
     def failing_module(self) -> str | None:
@@ -82,7 +78,7 @@ class Census:
             for name, value in names.items():
                 if isinstance(value, Tensor):
                     yield value, "activations", path, name
-        tensors = self._of_kind(Tensor)
+        tensors = live_instances(Tensor)
         yield from ((saved, "activations", path, None) for saved, path in self._saved(tensors))
         for tensor in tensors:
             yield tensor, "activations" if _node_of(tensor) else "other", None, None
