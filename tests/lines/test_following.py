@@ -1,6 +1,7 @@
 """The hooks by themselves. They need nothing but Python, so this runs under any version of it."""
 
 import copy
+import gc
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ import pytest
 from tests.lines.planted import line_of
 from tracekit.record.lines.by_monitoring import MonitoringFollower
 from tracekit.record.lines.by_settrace import SettraceFollower
+from tracekit.record.lines.frames import running_frames
 from tracekit.record.lines.statements import Statements
 from tracekit.record.lines.trail import OwnFiles
 
@@ -170,3 +172,10 @@ def test_a_file_that_was_edited_while_it_ran_has_no_text(tmp_path):
     assert Statements.of(str(script), [code], since=0).text(1) == "a = f(1)"
     script.write_text("b = 2\na = f(1)\n")
     assert Statements.of(str(script), [code], since=0).text(1) is None
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="no collection starts inside a C call")
+def test_no_collection_can_start_while_the_threads_frames_are_read(monkeypatch):
+    monkeypatch.setattr(sys, "_current_frames", gc.isenabled)
+    assert running_frames() is False
+    assert gc.isenabled()
