@@ -1,10 +1,11 @@
 """What watching a whole run costs a step, and how large the history of a long run gets.
 
-    python benchmarks/watching.py
+    python benchmarks/watching.py [LOOP ...]
 
-Training steps run in short turns, with the watch switched on and off in between, so that both
-meet the same machine. The cost is the median difference in this thread's CPU time. A step with
-real work leaves the processor's caches cold, which makes the same Python dearer.
+Steps of about 2 ms run in turns, with the watch switched on and off in between, so that both meet
+the same machine. The cost is the difference in this thread's CPU time. A step with real work leaves
+the processor's caches cold, which makes the same Python several times dearer than it is in a tight
+loop.
 """
 
 import argparse
@@ -12,10 +13,11 @@ import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 import tracekit
@@ -24,38 +26,80 @@ from tracekit.record.history.gauges import memory_gauge
 from tracekit.record.history.keeper import History, HistoryFile
 from tracekit.record.live.recording import LiveRecording
 
-STEPS_A_TURN = 16
-WIDTHS = {"next to nothing": 4, "about 2 ms": 440}
+# Long enough to hold what is done only every tenth of a second.
+STEPS_A_TURN = 100
+WIDTH = 440
+Step = Callable[[], None]
 
 
-def training_step(width: int) -> Callable[[], None]:
-    layers = [torch.nn.Linear(width, width), torch.nn.ReLU(), torch.nn.Linear(width, width)]
-    model = torch.nn.Sequential(*layers)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    batches = iter(DataLoader([torch.ones(64, width)], None, sampler=itertools.repeat(0)))
+class Layers(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.second(self.first(x).relu())
+
+
+def batches_of(size: int) -> Iterator[torch.Tensor]:
+    return iter(DataLoader([torch.ones(size, WIDTH)], None, sampler=itertools.repeat(0)))
+
+
+def training(model: Callable, *parts: nn.Module, scaled: bool = False) -> Step:
+    """Each of `parts` has an optimizer of its own."""
+    optimizers = [torch.optim.SGD(part.parameters(), lr=0) for part in parts or [model]]
+    batches, scaler = batches_of(64), torch.amp.GradScaler("cpu", enabled=scaled)
 
     def step() -> None:
-        optimizer.zero_grad()
-        model(next(batches)).sum().backward()
-        optimizer.step()
+        scaler.scale(model(next(batches)).mean()).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer) if scaled else optimizer.step()
+            optimizer.zero_grad()
+        scaler.update()
 
     return step
 
 
-def turn_us(step: Callable[[], None]) -> float:
-    step()
+def inference() -> Step:
+    model, batches = Layers(), batches_of(200)
+    return torch.no_grad()(lambda: model(next(batches)))
+
+
+def generation() -> Step:
+    model = nn.Sequential(nn.Embedding(8, WIDTH), Layers())
+    prompt, token = torch.ones(200, 2, dtype=torch.long), torch.ones(200, 1, dtype=torch.long)
+    inputs = itertools.cycle([prompt] + [token] * (STEPS_A_TURN - 1))
+    return torch.no_grad()(lambda: model(next(inputs)))
+
+
+def compiled_function() -> Step:
+    model = Layers()
+    return training(torch.compile(lambda x: model(x), backend="aot_eager"), model)
+
+
+LOOPS: dict[str, Callable[[], Step]] = {
+    "training": lambda: training(Layers()),
+    "scaler": lambda: training(Layers(), scaled=True),
+    "two-optimizers": lambda: training(model := Layers(), model.first, model.second),
+    "compiled-model": lambda: training(torch.compile(Layers(), backend="aot_eager")),
+    "compiled-function": compiled_function,
+    "inference": inference,
+    "generation": generation,
+}
+
+
+def turn_us(step: Step) -> float:
     began = time.thread_time_ns()
     for _ in range(STEPS_A_TURN):
         step()
     return (time.thread_time_ns() - began) / 1000 / STEPS_A_TURN
 
 
-def cost_of_watching(width: int, turns: int, out: str) -> tuple[float, float]:
-    """A plain step, and what the watch adds to it, its writes included."""
-    step = training_step(width)
+def cost_of_watching(step: Step, turns: int, out: str) -> tuple[float, float, float]:
+    """A plain step, what the watch adds to it with its writes, and the standard error of that."""
     with tracekit.recording(out=out):
-        for _ in range(200):  # The passes end within these.
-            step()
+        for _ in range(10):  # The passes end within these, and the run is no longer young.
+            turn_us(step)
         (live,), pairs = LiveRecording.running, []
         for _ in range(turns):
             with live._clock.paused():  # Or else the history would see a stall.
@@ -64,8 +108,9 @@ def cost_of_watching(width: int, turns: int, out: str) -> tuple[float, float]:
                 live._watch.switch(True)
             pairs.append((plain, turn_us(step) - plain))
     plain, added = zip(*pairs, strict=True)
-    # The middle half's mean keeps the turns that wrote the history, and drops the disturbed ones.
-    return statistics.median(plain), statistics.fmean(sorted(added)[turns // 4 : -turns // 4])
+    lower, median, upper = statistics.quantiles(added)
+    # Of a median, from the quartiles of a normal distribution.
+    return statistics.median(plain), median, 0.93 * (upper - lower) / turns**0.5
 
 
 def size_after(steps: int, out: str) -> int:
@@ -82,16 +127,19 @@ def size_after(steps: int, out: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=400)
+    parser.add_argument("loops", nargs="*", metavar="LOOP", help=", ".join(LOOPS))
+    parser.add_argument("--turns", type=int, default=60)
     parser.add_argument("--steps", type=int, default=10_000_000)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as out:
-        for name, width in WIDTHS.items():
-            plain, added = cost_of_watching(width, arguments.turns, out)
-            print(f"{name:16} {plain:7.0f} µs a step, {added:5.1f} µs more ({added / plain:.2%})")
-        size = size_after(arguments.steps, out)
-        print(f"the history of {arguments.steps:,} steps takes {size / 1024:.0f} KiB")
+        for name in arguments.loops or LOOPS:
+            plain, added, error = cost_of_watching(LOOPS[name](), arguments.turns, out)
+            more = f"{added:5.1f} ± {error:.1f} µs more ({added / plain:.2%})"
+            print(f"{name:18} {plain:5.0f} µs a step, {more}", flush=True)
+        if not arguments.loops:
+            size = size_after(arguments.steps, out)
+            print(f"the history of {arguments.steps:,} steps takes {size / 1024:.0f} KiB")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 import tracekit
 from tests.record.test_loops import X, trainer
 from tracekit.compare.sides import load_side
-from tracekit.record.history import clock, gauges
 from tracekit.record.out_of_memory.message import refusal_in
 from tracekit.report import text
 from tracekit.report.sections.view import View
@@ -23,23 +22,6 @@ from tracekit.summary import summarize
 
 MIB = 1 << 20
 TOO_MUCH = 1 << 50
-
-
-@pytest.fixture
-def spend(monkeypatch):
-    """Moves the history's clock, which otherwise all but stands still."""
-    now = [time.perf_counter_ns()]
-
-    def read():
-        now[0] += 1
-        return now[0]
-
-    def move(ms):
-        now[0] += ms * 10**6
-
-    monkeypatch.setattr(clock, "perf_counter_ns", read)
-    monkeypatch.setattr(gauges.Starvation, "share", lambda self: 0)
-    return move
 
 
 def words(summary, *show):
@@ -223,11 +205,11 @@ class Decoder(nn.Module):
         return [torch.cat([old, new], 1) for old in past] if past else [new, new.clone()]
 
 
-@pytest.mark.parametrize("cache", ["growing", "fixed", None])
-def test_generation(tmp_path, spend, cache):
+@pytest.mark.parametrize(("cache", "prompts"), [("growing", 30), ("fixed", 3), (None, 3)])
+def test_generation(tmp_path, spend, cache, prompts):
     model = Decoder(cache == "fixed")
     with torch.no_grad(), tracekit.recording(out=tmp_path) as recording:
-        for _ in range(3):
+        for _ in range(prompts):
             past = None
             for number in range(20):
                 length = 16 if number == 0 else 1 if cache else 16 + number
@@ -237,7 +219,8 @@ def test_generation(tmp_path, spend, cache):
     summary = summarize([recording.folder])
     (trace,) = summary.traces
     made, a_token = trace.history.generation, 2 * 4 * 64 * 4
-    assert (made.prompts, made.batch, made.prompt_tokens, made.decode_steps) == (3, 4, 16, 57)
+    assert (made.prompts, made.decode_steps) == (prompts, 19 * prompts)
+    assert (made.batch, made.prompt_tokens, trace.history.stalls) == (4, 16, [])
     assert [made.first_token_us, made.token_us] == pytest.approx([50e3, 5e3], rel=0.01)
     expected = {"growing": (35 * a_token, a_token), "fixed": (100 * a_token, 0), None: (None, None)}
     assert (made.cache_bytes, made.cache_bytes_a_token) == expected[cache]

@@ -138,7 +138,7 @@ _fx = _find("torch.fx", "_symbolic_trace")
 _in_fx = getattr(_fx, "_get_is_fx_tracing", None) or _find(
     "torch.fx", "_symbolic_trace.is_fx_tracing"
 )
-_find("torch.nn", "Module._call_impl")
+PLAIN_CALL = _slot("torch.nn", "Module._call_impl").name
 
 
 def call_of(module: nn.Module) -> Callable[..., Any]:

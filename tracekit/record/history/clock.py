@@ -14,6 +14,8 @@ from tracekit.record.watch.activities import Activity, Arguments, Listener
 _MODEL, _BATCH, _EPOCH = Activity.MODEL, Activity.BATCH, Activity.EPOCH
 _FETCHING = (_BATCH, _EPOCH)
 _LEARNING = (Activity.BACKWARD, Activity.UPDATE)
+# A step leaves the processor's caches cold, and to keep it at once then takes up to 50 µs.
+_QUICK_STEP_NS = 10_000_000
 
 # A step's microseconds, its wait for data, the evaluation before it, and whether it began an epoch.
 Lap = tuple[float, float, float, bool]
@@ -31,6 +33,8 @@ class StepClock(Listener):
         self.evaluation_before_ns = 0
         self.calls_without_gradients = 0
         self.usual_calls: int | None = None
+        self.put_off: list[tuple[int, int]] = []  # Each step's time and its wait for data, in ns.
+        self._room = self._room_until_ns = 0
         self._on_raised = on_raised
         self._thread = get_ident()
         self._paused_at_ns = 0
@@ -59,6 +63,7 @@ class StepClock(Listener):
             self._paused_at_ns = 0
 
     def began(self, activity: Activity, source: Any, arguments: Arguments) -> None:
+        self._room = 0
         if activity is _MODEL:
             if not is_grad_enabled():
                 self._begin_call_without_gradients()
@@ -87,19 +92,28 @@ class StepClock(Listener):
             if not self._fetches_open:
                 self._data_ns += perf_counter_ns() - self.paused_ns - self._fetch_ns
 
-    def fetch(self, next_batch: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """Times a batch as `began` and `ended` do, in one call."""
-        if self._fetches_open or get_ident() != self._thread:
-            return next_batch(*arguments)
-        began, data_ns = perf_counter_ns() - self.paused_ns, self._data_ns
-        self._fetching_from = self._fetching_from or (began, data_ns)
-        try:
-            return next_batch(*arguments)
-        finally:  # A loader inside this one has added its own time, which is part of this.
-            self._data_ns = data_ns + perf_counter_ns() - self.paused_ns - began
+    def timed(
+        self, next_batch: Callable[[Any], Any], on_raised: Callable[[BaseException], None]
+    ) -> Callable[[Any], Any]:
+        """Times batches as `began` and `ended` do, in one call."""
+
+        def fetch(batches: Any) -> Any:
+            began, data_ns = perf_counter_ns() - self.paused_ns, self._data_ns
+            try:
+                return next_batch(batches)
+            except BaseException as error:
+                on_raised(error)
+                raise
+            finally:
+                if not self._fetches_open and get_ident() == self._thread:
+                    self._fetching_from = self._fetching_from or (began, data_ns)
+                    # A loader inside this one has added its own time, which is part of this.
+                    self._data_ns = data_ns + perf_counter_ns() - self.paused_ns - began
+
+        return fetch
 
     def raised(self, activity: Activity, source: Any, error: BaseException) -> None:
-        if source is not None:  # `fetch` has no source, and has counted its time.
+        if source is not None:  # A shortcut gives none, and has counted its time.
             self.ended(activity, source, None)
         self._on_raised(activity, error)
 
@@ -119,6 +133,8 @@ class StepClock(Listener):
         """The first step begins here, and not with an evaluation before it."""
         self._has_learned = True
         if self.first_step_ns is None or self.calls_without_gradients > 1:
+            # A shortcut tells of nothing but the steps' ends.
+            self._evaluating_to = max(self._evaluating_to, (self._step_ns, self._earlier_data_ns))
             self.evaluation_before_ns = self.evaluation_ns
             self.first_step_ns, self._first_data_ns = self._work_began()
             self.calls_without_gradients = 0
@@ -134,9 +150,23 @@ class StepClock(Listener):
     def since_step_ns(self) -> int:
         return self.now_ns() - self._step_ns
 
+    def make_room(self, steps: int, ns: int) -> None:
+        """Let so many steps be put off within that time, or until any activity is told of."""
+        self._room, self._room_until_ns = steps, self.now_ns() + ns
+
+    def puts_off(self) -> bool:
+        """End a quick and plain step with no more than a note in `put_off`, if there is room."""
+        now, data_ns = perf_counter_ns() - self.paused_ns, self._data_ns
+        ns = now - self._step_ns
+        if len(self.put_off) >= self._room or now >= self._room_until_ns or ns > _QUICK_STEP_NS:
+            return False
+        self.put_off.append((ns, data_ns - self._earlier_data_ns))
+        self._step_ns, self._earlier_data_ns, self._fetching_from = now, data_ns, None
+        return True
+
     def lap(self, afresh: bool, trains: bool) -> Lap:
         """A step has ended. If steps are counted `afresh`, all since the first began was one."""
-        now = perf_counter_ns() - self.paused_ns
+        now, self._room = perf_counter_ns() - self.paused_ns, 0
         if afresh:
             if self.first_step_ns is None:
                 self.first_step_ns = now

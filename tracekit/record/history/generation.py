@@ -66,6 +66,11 @@ class Generating(Listener):
         self._decoded = self._decode_steps = 0
         self._cache = _Cache()
 
+    @property
+    def is_possible(self) -> bool:
+        """Whether the latest step was given what could be tokens."""
+        return self._last is not None
+
     def began(self, activity: Activity, source: Any, arguments: Arguments) -> None:
         if not self.awaits_step or activity is not Activity.MODEL:
             return

@@ -19,8 +19,8 @@ from tracekit.store.case import Trigger
 from tracekit.store.history import HISTORY_FILE, Mark, MarkKind, Spent, Stall, StoredHistory
 from tracekit.store.writing import replacing
 
-# Together an eighth of the 1% that watching may cost.
-_SHARE_FOR_WRITING, _SHARE_FOR_MEMORY = 0.001, 0.00025
+# Together under a tenth of the 1% that watching may cost.
+_SHARE_FOR_WRITING, _SHARE_FOR_MEMORY = 0.0005, 0.00025
 _GROWTH_A_WRITE = 1.25
 _MOST_MARKS_OF_A_KIND = 256
 _RECENT_BLOCKS = 2
@@ -90,6 +90,19 @@ class History:
         self._curves.add(us, data_us, self._held)
         if is_ordinary:
             self._stalls.add((step, us, data_us, new_epoch))
+
+    def add_put_off(self, times_ns: list[tuple[int, int]], disturbed: bool) -> None:
+        """As the clock has noted them. They get the latest reading of the memory."""
+        steps = [
+            (step, ns / 1000, data_ns / 1000, False)
+            for step, (ns, data_ns) in enumerate(times_ns, self.steps)
+        ]
+        self.steps += len(steps)
+        for _, us, data_us, _ in steps:
+            self._steps_us += us
+            self._curves.add(us, data_us, self._held)
+        if not disturbed:
+            self._stalls.add_put_off([step for step in steps if step[0] >= self._ordinary_from])
 
     def _note_unusual(self, step: int, lap: Lap, compile_us: float, disturbed: bool) -> None:
         us, _, evaluation_us, new_epoch = lap

@@ -150,7 +150,7 @@ class Levels:
         if len(blocks) > _MOST_SAMPLES and len(blocks) % _MOST_SAMPLES:
             return False  # The median of many costs too much to take for each.
         low, high = sorted([median(block.unhindered_us for block in blocks), pace.unhindered_us])
-        steps = len(blocks) * len(blocks[0].steps)
+        steps = sum(len(block.steps) for block in blocks)
         if (high - low) * steps < _LEAST_DIFFERENCE_US:
             return False
         spreads = pace.spreads_us / pace.blocks, median(block.spread_us for block in blocks)

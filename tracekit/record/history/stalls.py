@@ -68,14 +68,18 @@ class Stalls:
         self.loader_workers, round_steps = loader_workers, max(loader_workers, 1)
         self._block_steps = math.ceil(_BLOCK_STEPS / round_steps) * round_steps
 
+    def add_put_off(self, steps: list[Step]) -> None:
+        """They share a block with the next step, as only their joint wait for a core is known."""
+        self._filling += steps
+
     def add(self, step: Step) -> None:
         self._filling.append(step)
-        if len(self._filling) >= self._block_steps:
-            self._close_block()
+        if (count := len(self._filling)) >= self._block_steps:
+            self._close_block(count - count % max(self.loader_workers, 1))
 
     def finish(self) -> None:
         if self._filling:
-            self._close_block()
+            self._close_block(len(self._filling))
         if self._waiting:
             self._judge(self._waiting, [self._before or self._waiting])
             self._waiting = None
@@ -89,8 +93,8 @@ class Stalls:
             longest = heapq.nlargest(_MOST_KEPT // 4, older, key=lambda one: one.lost_us)
             self.kept = sorted(longest, key=lambda one: one.step) + latest
 
-    def _close_block(self) -> None:
-        steps, self._filling = self._filling, []
+    def _close_block(self, count: int) -> None:
+        steps, self._filling = self._filling[:count], self._filling[count:]
         after = _Unjudged(steps, sorted([step[1] for step in steps]), self._starved_share())
         if self._waiting:
             self._judge(self._waiting, [self._before, after] if self._before else [after])

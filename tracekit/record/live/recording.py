@@ -38,6 +38,8 @@ _ACCEPTED = {
 }
 # Writing the history takes under 1% of a step this long, so it need not wait for the passes.
 _UNMOVED_BY_A_WRITE_US = 100_000
+# Quick steps are kept many at a time, though never so many that a short run would lose its detail.
+_STEPS_KEPT_SINGLY, _MOST_PUT_OFF_SHARE = 256, 1 / 16
 
 
 class LiveRecording:
@@ -52,7 +54,7 @@ class LiveRecording:
         self.on_measured: Callable[[], None] | None = None
         self.finder = StepFinder(self._step_ended, _ACCEPTED[options.loop])
         self._watch = Watch(self._fail)
-        self._source = SourceNotes(options, lambda: self._driver.step)
+        self._source = SourceNotes(options, lambda: self._step)
         self._clock = StepClock(self._note_raised)
         self._driver = LiveDriver(
             self._watch, self.finder, self._clock, case, options, self._guarded
@@ -118,6 +120,7 @@ class LiveRecording:
     def _conclude(self, failure: str | None, may_train: bool) -> None:
         driver = self._driver
         with self._guarded():
+            self._keep_put_off(self._rivals_have_run())
             driver.stop()
             driver.keep_unfinished(failure, at_end=True)
             self._failures.finish()
@@ -144,21 +147,25 @@ class LiveRecording:
     def _note_raised(self, activity: Activity | None, error: BaseException) -> None:
         if self._file and self in self.running and self._failures.is_out_of_memory(error):
             with self._guarded():
-                self._failures.note(error, activity, self._driver.step, self.finder.activities)
+                self._failures.note(error, activity, self._step, self.finder.activities)
 
     # Each step
 
+    @property
+    def _step(self) -> int:
+        return self._driver.step + len(self._clock.put_off)
+
     def _step_ended(self, afresh: bool) -> None:
         """Most steps of a long run need nothing but this, so it is kept short."""
-        driver, rivals = self._driver, self._driver.tracing.rivals
+        driver, profiled = self._driver, self._rivals_have_run()
         if afresh:
             self._trains = self.finder.evidence > Evidence.MODEL
             self._compile_us = 0.0
         lap = self._clock.lap(afresh, self._trains)
+        if self._clock.put_off:
+            self._keep_put_off(profiled)
         compile_us = internals.compile_us() - self._compile_us
         self._compile_us += compile_us
-        profiled = self._was_profiled or rivals.seen != self._rivals_seen
-        self._was_profiled, self._rivals_seen = bool(rivals.running), rivals.seen
         driver.step = step = 1 if afresh else driver.step + 1
         self._generating.awaits_step = True
         if self.finder.stage != self._stage:
@@ -170,14 +177,29 @@ class LiveRecording:
                 self._work_on(lap, afresh, compile_us, profiled)
         elif self._history:
             self._history.add(lap, compile_us, profiled)
-            if not self._shortcut.is_taken:
-                self._shortcut.consider()
+            self._shortcut.consider(self._history.generating)
         if (schedule := self._schedule) and self._history:
             now_ns = perf_counter_ns()
             if now_ns >= schedule.look_due_ns or step >= schedule.next_step:
                 self._do_chores(schedule, self._history, lap, now_ns)
+            if self._shortcut.is_taken and step >= _STEPS_KEPT_SINGLY and not self.on_measured:
+                due = min(step * (1 + _MOST_PUT_OFF_SHARE), self._passes_step, schedule.next_step)
+                self._clock.make_room(int(due) - step - 1, schedule.look_due_ns - now_ns)
         if self.on_measured and self._is_measured:
             self.on_measured()
+
+    def _rivals_have_run(self) -> bool:
+        """Since the last call."""
+        rivals = self._driver.tracing.rivals
+        have_run = self._was_profiled or rivals.seen != self._rivals_seen
+        self._was_profiled, self._rivals_seen = bool(rivals.running), rivals.seen
+        return have_run
+
+    def _keep_put_off(self, profiled: bool) -> None:
+        put_off, self._clock.put_off = self._clock.put_off, []
+        self._driver.step += len(put_off)
+        if self._history:
+            self._history.add_put_off(put_off, profiled)
 
     def _work_on(self, lap: Lap, afresh: bool, compile_us: float, profiled: bool) -> None:
         self._shortcut.leave()

@@ -15,6 +15,9 @@ from tracekit.store.runs import RunWriter
 # Memory that leaks rises for ever, and must leave a trace for a slowdown.
 _MOST_UNASKED, _MOST_FOR_MEMORY = 3, 2
 _SECONDS_BETWEEN_LOOKS = 0.1
+# A look takes 0.3 ms with the keeping of the steps before it, so a lone process does it less often
+# once it has run for some thousands of steps.
+_STEPS_AT_FIRST_PACE, _MOST_SLOWING = 1000, 4
 # One store serves all ranks, so those of a large job look less often.
 _RANKS_A_LOOK = 64
 _LOOKS_AHEAD, _STEPS_AHEAD = 3, 3
@@ -53,7 +56,8 @@ class Schedule:
 
     def look(self, step: int, step_seconds: float, now_ns: int, is_free: bool) -> None:
         """`is_free` says that no other trace is being taken, or is about to be."""
-        self.look_due_ns = now_ns + int(self._seconds * 1e9)
+        slowing = 1 if self._proposals else min(max(step / _STEPS_AT_FIRST_PACE, 1), _MOST_SLOWING)
+        self.look_due_ns = now_ns + int(self._seconds * slowing * 1e9)
         with suppress(OSError):  # Only one rank succeeds in taking the request.
             self._request.unlink()
             self.want(Trigger("request", step))

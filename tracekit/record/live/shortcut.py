@@ -1,20 +1,24 @@
-"""Follows a plain training loop with next to no work, for as long as it stays plain."""
+"""Follows a plain loop with next to no work, for as long as it stays plain."""
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from tracekit.record.devices import is_capturing
+from torch import nn
+from torch.optim import Optimizer
+
 from tracekit.record.history.clock import StepClock
+from tracekit.record.history.generation import Generating
 from tracekit.record.live.steps import StepFinder
-from tracekit.record.watch.activities import Shortcut
+from tracekit.record.watch.activities import Activity, Arguments, Shortcut
 from tracekit.record.watch.watch import Watch
 
 _PLAIN_STEPS_IN_A_ROW = 4
 
 
 class PlainSteps(Shortcut):
-    """A loop is plain if each step calls one optimizer's `step`, once. That then ends the step.
+    """A loop is plain if its leader is a model, or an optimizer whose `step` a step calls once.
 
     Telling the finder of every model call, backward pass and update costs several times as much.
     """
@@ -28,35 +32,70 @@ class PlainSteps(Shortcut):
         on_error: Callable[[Exception], None],
     ) -> None:
         self.is_taken = False
-        self.fetch = clock.fetch
+        self.timed, self._clock = clock.timed, clock
         self._watch, self._finder = watch, finder
         self._step_ended, self._on_error = step_ended, on_error
         self._leader: Callable[[], Any] = weakref.ref(self)
-        self._calls = self._plain_steps = 0
+        self._plain_steps = 0
+        # Of the updates that other optimizers make in a row.
+        self._others = self._usual_others = self._latest_other = 0
 
-    def consider(self) -> None:
-        """Call it as a step ends that the listeners were told of."""
-        calls, self._calls = self._watch.optimizer_calls - self._calls, self._watch.optimizer_calls
-        self._plain_steps = self._plain_steps + 1 if calls == 1 else 0
-        if self._plain_steps >= _PLAIN_STEPS_IN_A_ROW and (leader := self._finder.lone_optimizer):
-            self._leader = leader
-            self.is_taken = self._finder.misses_backward = True
-            self._watch.take_shortcut(self)
+    def consider(self, generating: Generating | None) -> None:
+        """Call it as a step ends. `generating` is who wants a model's inputs, if any is tokens."""
+        leader = self._finder.settled_leader
+        if self.is_taken:
+            self._finder.note_untold_steps()
+            if leader is not self._leader():
+                self.leave()
+            return
+        updated = self._watch.take_updated()
+        if isinstance(leader, Optimizer):
+            is_plain = updated.count(id(leader)) == 1
+        else:
+            is_plain = isinstance(leader, nn.Module)
+        self._plain_steps = self._plain_steps + 1 if is_plain else 0
+        if self._plain_steps >= _PLAIN_STEPS_IN_A_ROW:
+            self._leader = weakref.ref(leader)
+            self._others, self._usual_others = 0, len(updated) - 1
+            self.leader_called, self.puts_off = None, self._clock.puts_off
+            if generating and generating.is_possible and isinstance(leader, nn.Module):
+                self.leader_called = partial(self._tell_of_inputs, generating)
+                self.puts_off = partial(self._puts_off_a_token, generating)
+            self.is_taken = self._watch.take_shortcut(self, leader)
+
+    def _tell_of_inputs(self, generating: Generating, arguments: Arguments) -> None:
+        try:
+            generating.began(Activity.MODEL, self._leader(), arguments)
+        except Exception as error:
+            self._on_error(error)
+
+    def _puts_off_a_token(self, generating: Generating) -> bool:
+        generating.awaits_step = True
+        is_prefill = generating.is_sure and not generating.is_decoding
+        return not is_prefill and self._clock.puts_off()
 
     def leave(self) -> None:
         self._plain_steps = 0
         if self.is_taken:
-            self.is_taken = self._finder.misses_backward = False
-            self._watch.take_shortcut(None)
+            self.is_taken = False
+            self._finder.note_untold_steps()
+            self._watch.leave_shortcut()
 
-    def updated(self, optimizer: Any) -> None:
-        try:
-            leader = self._leader()
-            if optimizer is not leader or is_capturing():
+    def updated(self, optimizer: Any, number: int) -> None:
+        leader = self._leader()
+        if leader is None:  # One that is gone has been succeeded by this one.
+            self.leave()
+        elif optimizer is not leader:
+            self._others = self._others + 1 if number == self._latest_other + 1 else 1
+            self._latest_other = number
+            if self._others > self._usual_others:
                 self.leave()
-                if leader is not None:  # One that is gone has been succeeded by this one.
-                    return
-            self._finder.note_untold_step()
-            self._step_ended(False)
+            return
+        self.led()
+
+    def led(self) -> None:
+        try:
+            with self._finder.lock:
+                self._step_ended(False)
         except Exception as error:
             self._on_error(error)

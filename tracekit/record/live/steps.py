@@ -69,7 +69,6 @@ class StepFinder(Listener):
         self.evidence = Evidence.NOTHING
         self.leader_name: str | None = None
         self.settled = False
-        self.misses_backward = False
         self.has_trained = False
         self.activities = self.stage = 0
         self._steps_led = 0
@@ -78,7 +77,7 @@ class StepFinder(Listener):
         self._step_ended = step_ended
         self._accepted = accepted
         self._thread = _Thread()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._leader: _Source | None = None
         self._turns: dict[_Source, int] = {}
         self._backward_passes = 0
@@ -102,7 +101,6 @@ class StepFinder(Listener):
             thread.depth += 1
         elif activity is Activity.SCALED_UPDATE:
             thread.updated = False
-            self._backward_passes += int(self.misses_backward)
         elif activity is Activity.EPOCH and torch.is_grad_enabled():
             workers = source.num_workers
             self.loader_workers = workers, workers * (source.prefetch_factor or 0)
@@ -128,17 +126,15 @@ class StepFinder(Listener):
             self._thread.pending = None
 
     @property
-    def lone_optimizer(self) -> "weakref.ref[Any] | None":
-        """The leader, if it is an optimizer whose every update ends a step, and has no rival."""
+    def settled_leader(self) -> object:
+        """The leader, if each of its calls ends a step."""
         leader = self._leader
-        is_plain = leader and not leader.part and self.settled and not any(self._turns.values())
-        return leader.owner if leader and is_plain and self.evidence is Evidence.OPTIMIZER else None
+        return leader.owner() if leader and not leader.part and self.settled else None
 
-    def note_untold_step(self) -> None:
-        """The leader has updated after a backward pass, and neither was told of."""
-        self._thread.updated = True
+    def note_untold_steps(self) -> None:
+        """The leader has ended steps that were not told of, nor were their backward passes."""
         self._backward_passes += 1
-        self.activities += 1
+        self._turns = dict.fromkeys(self._turns, 0)
 
     def end_step(self) -> None:
         self._notice(Evidence.USER, self)
@@ -151,7 +147,7 @@ class StepFinder(Listener):
 
     def count_afresh(self) -> None:
         """Whatever ends the next step leads from there on."""
-        with self._lock:
+        with self.lock:
             self._leader, self.settled = None, False
             self._turns.clear()
 
@@ -170,7 +166,7 @@ class StepFinder(Listener):
     def _notice(self, evidence: Evidence, owner: object) -> None:
         if is_capturing():
             return  # Nothing runs yet, and waiting for the device would spoil the capture.
-        with self._lock:
+        with self.lock:
             part = self._part_of_update(owner) if isinstance(owner, Optimizer) else 0
             source = _Source(weakref.ref(owner), part)
             afresh = evidence > self.evidence

@@ -45,7 +45,7 @@ class Failures(Listener):
         self._case = case
         self._kept: OutOfMemory | None = None
         self._count = 0
-        self._latest: tuple[int, int] | None = None
+        self._latest: tuple[int, int, int] | None = None
         self._kept_is_latest = False
         self._shape: list[int] | None = None
         self._fitting_shape: list[int] | None = None
@@ -67,7 +67,8 @@ class Failures(Listener):
         self._shape = None
         # An error passes each activity that it was raised in, and then the end of the script.
         # It is known by its id, since holding it would keep its tensors alive.
-        is_new, self._latest = self._latest != (id(cause), begun), (id(cause), begun)
+        latest = id(cause), step, begun
+        is_new, self._latest = self._latest != latest, latest
         if is_new:
             self._count += 1
             self._kept_is_latest = self._kept is None or activity is None

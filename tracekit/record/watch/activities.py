@@ -42,14 +42,23 @@ class Listener:
 
 
 class Shortcut(ABC):
-    """Hears of a plain training step in the listeners' stead, at a fraction of the cost.
+    """Hears of a plain step in the listeners' stead, at a fraction of the cost.
 
-    They still hear of failures, epochs, scalers, compiled code and calls without gradients.
-    `fetch` is given a loader's method and its arguments, and returns the batch.
+    They still hear of failures, epochs, and calls that are unlike the loop's own, such as those
+    without gradients in training.
     """
 
-    fetch: Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+    # Given the loaders' method for the next batch and who hears of its errors, makes its stand-in.
+    timed: Callable[[Callable[..., Any], Callable[[BaseException], None]], Callable[..., Any]]
+    # Is offered the end of each step first, and says whether that has settled it.
+    puts_off: Callable[[], bool]
+    # Hears of the leading model's arguments, if they are wanted.
+    leader_called: Callable[[Arguments], None] | None = None
 
     @abstractmethod
-    def updated(self, optimizer: Any) -> None:
-        """Any optimizer's `step` has done its work, even inside another's."""
+    def updated(self, optimizer: Any, number: int) -> None:
+        """Any optimizer's `step` has done its work, even inside another's. All are numbered."""
+
+    @abstractmethod
+    def led(self) -> None:
+        """The leader has done its work, and so a step has ended."""

@@ -13,7 +13,7 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import is_grad_enabled, nn
+from torch import nn
 
 from tracekit.record import internals
 from tracekit.record.internals import MODULE_CALL
@@ -23,29 +23,55 @@ Call = Callable[..., Any]
 Namer = Callable[[nn.Module], str | None]
 
 
-class _Thread(threading.local):
+class ThreadState(threading.local):
     in_model = False
+    ignores_regions = False
     mark: str | None = None  # The innermost that is open.
 
 
-class ModuleCalls:
+class _Descriptor:
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A class that is pickled whole gets what torch's own have here."""
+        return type(None), ()
+
+
+class _Bound(_Descriptor, property):
+    """Gives a function bound to the module, and runs no Python to do so."""
+
+
+class ModuleCalls(_Descriptor):
     """Hands each model call to `around`, and annotates every call that `namer` has a name for."""
 
     def __init__(self, around: Callable[[object, Call, Any, Any], Any]) -> None:
         self.namer: Namer | None = None
-        self.with_gradients: Call | None = None  # Takes those calls in place of `around`.
-        self.thread = _Thread()
+        self.latest: Callable[[], nn.Module | None] = lambda: None  # With its wrapper, if any.
+        self.thread = ThreadState()
         self.sees_everything = True
+        self.watches_layers = True  # Which compiled code might then see.
         self._around = around
+        self._diverted: Call = self.call
         self._stand_ins = [StandIn(nn.Module, MODULE_CALL, self)]
         self._has_state: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
     def choose(self, everything: bool) -> None:
         """While off, choose all modules, or only the classes of the models seen so far."""
-        models = {type(module) for module, is_model in self._has_state.items() if is_model}
+        models = [module for module, is_model in self._has_state.items() if is_model]
         self.sees_everything = everything or not models
-        classes = {nn.Module} if self.sees_everything else models
+        classes = (nn.Module,) if self.sees_everything else tuple(set(map(type, models)))
         self._stand_ins = [StandIn(kind, MODULE_CALL, self) for kind in classes]
+        self.watches_layers = self.sees_everything or any(
+            isinstance(layer, classes) and layer is not model
+            for model in models
+            for layer in model.modules()
+        )
+
+    def divert(self, call: Call | None) -> None:
+        """Have outermost calls go to `call`, which may hand them back to this class's."""
+        self._diverted, direct = call or self.call, None
+        if call and not self.watches_layers:
+            direct = _Bound(partial(MethodType, call), self.__set__)
+        for stand_in in self._stand_ins:
+            stand_in.swap(direct)
 
     def on(self) -> None:
         for stand_in in self._stand_ins:
@@ -60,22 +86,17 @@ class ModuleCalls:
             return None
         if self.namer is None and self.thread.in_model:
             return module.__dict__.get(MODULE_CALL)
-        if self.with_gradients and is_grad_enabled():
-            return MethodType(self.with_gradients, module)
-        return partial(self._call, module)
+        return MethodType(self._diverted, module)
 
     def __set__(self, module: nn.Module, compiled: object) -> None:
         vars(module)[MODULE_CALL] = compiled
 
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """A class that is pickled whole gets what torch's own have here."""
-        return type(None), ()
-
-    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if internals.is_being_traced():
             return internals.call_of(module)(*args, **kwargs)
         if self.thread.in_model or not self._is_model(module) or internals.in_backward():
             return self._marked(module, *args, **kwargs)
+        self.latest = weakref.ref(module)
         return self._around(
             internals.unwrapped(module), partial(self._marked, module), args, kwargs
         )

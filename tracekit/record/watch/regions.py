@@ -13,19 +13,22 @@ from torch.optim import Optimizer
 
 from tracekit.record import internals
 from tracekit.record.internals import CompiledCall
+from tracekit.record.watch.calls import ThreadState
 from tracekit.record.watch.stand_ins import AfterImport, StandIn
 
 
 class Regions:
-    """Calls `entered` and `left` around each outermost compiled call."""
+    """Calls `entered` and `left` around each outermost compiled call that is not ignored."""
 
     def __init__(
         self,
+        thread: ThreadState,
         entered: Callable[[CompiledCall], None],
         left: Callable[[], None],
         on_error: Callable[[Exception], None],
     ) -> None:
         self.wrappers: dict[int, FrameType] = {}
+        self._thread = thread
         self._entered, self._left, self._on_error = entered, left, on_error
         self._stand_in: StandIn | None = None
         self._waiting: AfterImport | None = None
@@ -50,6 +53,8 @@ class Regions:
 
     def _switch(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def switch(callback: Any) -> Any:
+            if self._thread.ignores_regions:
+                return original(callback)
             # With no compiler on, the frames that start from here stay out of its hands.
             previous = internals.set_frame_compiler(None)
             try:

@@ -17,15 +17,22 @@ class StandIn:
     def __init__(self, owner: Any, name: str, replacement: Any) -> None:
         self._owner, self._name, self._replacement = owner, name, replacement
         self._original = vars(owner).get(name, _ABSENT)
+        self._usual = replacement
 
     @classmethod
     def around(cls, owner: Any, name: str, wrap: Callable[[Any], Any]) -> "StandIn":
         """`wrap` is given the original function, and returns its replacement."""
-        original = getattr(owner, name)
-        replacement = wrap(original)
-        if isinstance(original, FunctionType):
-            update_wrapper(replacement, original)
-        return cls(owner, name, replacement)
+        return cls(owner, name, _wrapped(getattr(owner, name), wrap))
+
+    def swap(self, replacement: Any = None) -> None:
+        """Stand in with this from now on, or with None as at first."""
+        was_on = vars(self._owner).get(self._name) is self._replacement
+        self._replacement = replacement or self._usual
+        if was_on:
+            setattr(self._owner, self._name, self._replacement)
+
+    def swap_around(self, wrap: Callable[[Any], Any]) -> None:
+        self.swap(_wrapped(self._original, wrap))
 
     def on(self) -> None:
         if vars(self._owner).get(self._name, _ABSENT) is self._original:
@@ -38,6 +45,13 @@ class StandIn:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._original)
+
+
+def _wrapped(original: Any, wrap: Callable[[Any], Any]) -> Any:
+    replacement = wrap(original)
+    if isinstance(original, FunctionType):
+        update_wrapper(replacement, original)
+    return replacement
 
 
 class AfterImport:

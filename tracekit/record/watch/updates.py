@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -14,7 +15,9 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from tracekit.record import internals
-from tracekit.record.watch.activities import NO_ARGUMENTS, Activity, Arguments
+from tracekit.record.watch.activities import NO_ARGUMENTS, Activity, Arguments, Shortcut
+
+_MOST_UPDATES_A_STEP = 256
 
 
 class _Thread(threading.local):
@@ -35,35 +38,54 @@ class Updates:
         ended: Callable[[Activity, Any], None],
     ) -> None:
         self.wait_for_return = False
-        self.calls = 0  # Of any optimizer's `step`, those inside another included.
-        self.shortcut: Callable[[Optimizer], None] | None = None
+        # The id of each optimizer that steps, those inside another included.
+        self.updated: deque[int] = deque(maxlen=_MOST_UPDATES_A_STEP)
+        self.untold = 0
+        self._shortcut: Shortcut | None = None
+        self._leader = 0
         self._began, self._ended = began, ended
-        self._hooks: list[RemovableHandle] = []
+        self._pre_hook: RemovableHandle | None = None
+        self._post_hook: RemovableHandle | None = None
         self._wanted = False
         self._thread = _Thread()
 
     def on(self) -> None:
         self._wanted = True
-        self._hooks = self._hooks or [
-            register_optimizer_step_pre_hook(self._before),
-            register_optimizer_step_post_hook(self._after),
-        ]
+        self._arrange_hooks()
 
     def off(self) -> None:
         self._wanted = False
         if frame := self._thread.hooked_from:  # Torch is going through its hooks just now.
-            _when_returning(frame, self._remove)
+            _when_returning(frame, self._arrange_hooks)
         else:
-            self._remove()
+            self._arrange_hooks()
 
-    def _remove(self) -> None:
-        while self._hooks and not self._wanted:
-            self._hooks.pop().remove()
+    def divert(self, shortcut: Shortcut | None, leader: Optimizer | None = None) -> None:
+        """Tell only the shortcut of updates, or with None, tell of them as usual again."""
+        self._shortcut, self._leader = shortcut, id(leader)
+        if self._wanted:
+            self._arrange_hooks()
+
+    def note_skipped(self, optimizer: Optimizer) -> None:
+        """For a shortcut, an update that a scaler has skipped counts like any other."""
+        if self._shortcut:
+            self.untold += 1
+            self._shortcut.updated(optimizer, self.untold)
+
+    def _arrange_hooks(self) -> None:
+        if self._wanted and not self._shortcut:
+            self._pre_hook = self._pre_hook or register_optimizer_step_pre_hook(self._before)
+        elif self._pre_hook:
+            self._pre_hook.remove()
+            self._pre_hook = None
+        if self._wanted:
+            self._post_hook = self._post_hook or register_optimizer_step_post_hook(self._after)
+        elif self._post_hook:
+            self._post_hook.remove()
+            self._post_hook = None
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self.shortcut:
-            return
-        self.calls += 1
+        self.updated.append(id(optimizer))
         frame, thread = internals.calling_frame(), self._thread
         if thread.stepping is None or not _is_inside(frame, thread.stepping):
             thread.stepping = thread.hooked_from = frame
@@ -73,11 +95,15 @@ class Updates:
                 thread.hooked_from = None
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if shortcut := self._shortcut:
+            self.untold += 1
+            if id(optimizer) == self._leader and shortcut.puts_off():
+                return
         frame, thread = internals.calling_frame(), self._thread
-        if self.shortcut:
+        if shortcut:
             thread.hooked_from = frame
             try:
-                self.shortcut(optimizer)
+                shortcut.updated(optimizer, self.untold)
             finally:
                 thread.hooked_from = None
             return

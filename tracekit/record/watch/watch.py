@@ -17,9 +17,8 @@ from tracekit.record.watch.activities import NO_ARGUMENTS, Activity, Arguments, 
 from tracekit.record.watch.calls import Call, ModuleCalls, Namer
 from tracekit.record.watch.regions import Regions, referred_to
 from tracekit.record.watch.stand_ins import StandIn
+from tracekit.record.watch.untold import Untold
 from tracekit.record.watch.updates import Updates
-
-_SHORTENED = (Activity.BATCH, Activity.BACKWARD)
 
 
 def _raise(error: Exception) -> None:
@@ -38,9 +37,10 @@ class Watch:
         internals.check()
         self.listeners: tuple[Listener, ...] = ()
         self._on_error = on_error
-        self._shortcut: Shortcut | None = None
         self._calls = ModuleCalls(self._model_call)
-        self._regions = Regions(self._enter_region, self._leave_region, on_error)
+        self._regions = Regions(
+            self._calls.thread, self._enter_region, self._leave_region, on_error
+        )
         self._region_sources: dict[int, tuple[object, Optimizer | None]] = {}
         self._steps: weakref.WeakKeyDictionary[Any, Callable[[], Optimizer | None]]
         self._steps = weakref.WeakKeyDictionary()
@@ -49,11 +49,9 @@ class Watch:
         self._is_aside = True
         self._scaler = self._tap(torch.amp.GradScaler, "step", Activity.SCALED_UPDATE, source=1)
         self._clearing = self._tap(Optimizer, "zero_grad", Activity.CLEARING)
-        self._taps = [
-            self._tap(*internals.BACKWARD, Activity.BACKWARD),
-            self._tap(*internals.NEXT_BATCH, Activity.BATCH),
-            self._tap(DataLoader, "__iter__", Activity.EPOCH),
-        ]
+        self._backward = self._tap(*internals.BACKWARD, Activity.BACKWARD)
+        self._batches = self._tap(*internals.NEXT_BATCH, Activity.BATCH)
+        self._epochs = self._tap(DataLoader, "__iter__", Activity.EPOCH)
 
     def __enter__(self) -> "Watch":
         if self._open:
@@ -81,16 +79,34 @@ class Watch:
         """The name of the innermost module's mark on this thread."""
         return self._calls.thread.mark
 
-    @property
-    def optimizer_calls(self) -> int:
-        """Those that no shortcut has taken."""
-        return self._updates.calls
+    def take_updated(self) -> list[int]:
+        """The ids of the optimizers whose `step` was told of since the last call."""
+        updated = list(self._updates.updated)
+        self._updates.updated.clear()
+        return updated
 
-    def take_shortcut(self, shortcut: Shortcut | None) -> None:
-        """Call it between two steps. None goes back to telling the listeners of everything."""
-        self._shortcut = shortcut
-        self._updates.shortcut = shortcut.updated if shortcut else None
-        self._calls.with_gradients = self._untold_model_call if shortcut else None
+    def take_shortcut(self, shortcut: Shortcut, leader: object) -> bool:
+        """Call it as `leader` ends a step. False if that is a model whose call was not seen."""
+        untold = Untold(shortcut, self._calls, self._updates, self._raised, self._step_back)
+        if isinstance(leader, Optimizer):
+            self._calls.divert(untold.model_calls())
+            self._updates.divert(shortcut, leader)
+            self._backward.swap_around(untold.backward)
+            self._scaler.swap_around(untold.scaled_update)
+        else:
+            called = self._calls.latest()
+            if called is None or internals.unwrapped(called) is not leader:
+                return False
+            self._calls.divert(untold.model_calls(called))
+        self._batches.swap_around(untold.batches)
+        return True
+
+    def leave_shortcut(self) -> None:
+        """Go back to telling the listeners of everything."""
+        self._calls.divert(None)
+        self._updates.divert(None)
+        for tap in (self._backward, self._scaler, self._batches):
+            tap.swap()
 
     def mark_modules(self, namer: Namer | None) -> None:
         """Annotate module calls. Updates are then told of once their annotation has closed."""
@@ -128,7 +144,7 @@ class Watch:
             self._step_back()
         else:
             self._step_aside()
-        taps: list[StandIn | Regions] = [*self._taps, self._regions]
+        taps: list[StandIn | Regions] = [self._backward, self._batches, self._epochs, self._regions]
         for tap in taps:
             if on:
                 tap.on()
@@ -181,20 +197,9 @@ class Watch:
     def _tap(self, owner: Any, name: str, activity: Activity, source: int = 0) -> StandIn:
         """Tell of each call of a function. Its argument number `source` is the activity's."""
         set_compiler = internals.set_frame_compiler
-        is_batch, has_shortcut = activity is Activity.BATCH, activity in _SHORTENED
 
         def wrap(original: Call) -> Call:
             def tapped(*args: Any, **kwargs: Any) -> Any:
-                if has_shortcut and (shortcut := self._shortcut) and not self._is_aside:
-                    try:
-                        return (
-                            shortcut.fetch(original, args)
-                            if is_batch
-                            else original(*args, **kwargs)
-                        )
-                    except BaseException as error:
-                        self._raised(activity, None, error)
-                        raise
                 # After a graph break the compiler is on, and would take the listeners' frames.
                 compiler = set_compiler(None)
                 try:
@@ -240,19 +245,6 @@ class Watch:
             self._step_back()
         self._ended(Activity.MODEL, model, result)
         return result
-
-    def _untold_model_call(self, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        thread = self._calls.thread
-        thread.in_model = True
-        try:
-            return internals.call_of(model)(*args, **kwargs)
-        except BaseException as error:
-            self._raised(Activity.MODEL, model, error)
-            raise
-        finally:
-            thread.in_model = False
-            if self._is_aside:
-                self._step_back()
 
     def _enter_region(self, call: CompiledCall) -> None:
         self._step_aside()
