@@ -1,17 +1,16 @@
 """One device's allocations, and the allocator's total over time."""
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from msgspec import Struct
 
 from tracekit.trace.arrays import Array, at
 from tracekit.trace.table import Trace
 
 
-@dataclass(frozen=True)
-class Ledger:
+class Ledger(Struct, frozen=True, dict=True):
     """`rows` index the trace's memory events, and `level` is the total after each.
 
     Traces from 2021 have no totals. There `baseline` is None, and levels count from 0.

@@ -14,7 +14,7 @@ from tracekit.analysis.phase_rule import OPTIMIZER as OPTIMIZER
 from tracekit.analysis.phase_rule import OPTIMIZER_STEP, Signs, infer_phases
 from tracekit.analysis.phase_rule import OTHER as OTHER
 from tracekit.analysis.phase_rule import PHASES as PHASES
-from tracekit.analysis.steps import compile_rows, find_steps, step_periods
+from tracekit.analysis.steps import compile_rows, find_steps, step_periods, step_windows
 from tracekit.analysis.timing import median
 from tracekit.marks import PHASE_PREFIX
 from tracekit.trace import arrays
@@ -155,6 +155,10 @@ class Attribution:
     @cached_property
     def step_periods(self) -> Intervals:
         return step_periods(self.trace, self.steps, self.launch_time)
+
+    @cached_property
+    def step_windows(self) -> Intervals:
+        return step_windows(self.trace, self.steps, self.launch_time)
 
     @property
     def step_time(self) -> Array:

@@ -13,8 +13,6 @@ from tracekit.analysis.timing import median
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at, sum_by
 
-# The profiler takes some tens of microseconds to pass from one step to the next.
-_BREAK_NS = 1_000_000
 _Figures = dict[str, float | None]
 
 
@@ -75,12 +73,13 @@ class Device(Breakdown, kw_only=True):
 
 
 def device_time(
-    events: Attribution, gaps: Gaps, lines: LineMap | None = None
+    events: Attribution, gaps: Gaps, lines: LineMap | None = None, *, causes: bool = True
 ) -> tuple[Device, list[Step]]:
+    """`causes` adds what the host does while the device waits, and how launches queue."""
     trace, device, gpus = events.trace, events.trace.device, gaps.gpus
     if not len(device):
         return Device(), _steps(events, [{}] * len(events.steps))
-    start, end = step_windows(events)
+    start, end = events.step_windows
     start, end = np.append(start, events.busy[0][0]), np.append(end, events.busy[1][-1])
     times = _times(events, gpus, start, end)
     in_steps, whole = times[..., :-1], times[..., -1:]
@@ -89,7 +88,7 @@ def device_time(
     by_class = sum_by(events.kernel_class, duration, len(KernelClass))
     no_operator = device.operator < 0
     replayed = at(graph_launches(trace), trace.issuer, False)
-    delay, depth = _launch_figures(events, gpus)
+    delay, depth = _launch_figures(events, gpus) if causes else (None, None)
     models = filter(None, map(trace.gpu, gpus.ids))
     summary = Device(
         **_mean_gpu(whole)[0],
@@ -103,7 +102,7 @@ def device_time(
             KernelClass(k).label: microseconds(by_class[k]) for k in arrays.largest(by_class)
         },
         idle_by_cause_us=gaps.mean_by_cause_us(),
-        host_while_idle=host_activities(events, gaps, lines),
+        host_while_idle=host_activities(events, gaps, lines) if causes else [],
         launch_delay_us=delay,
         queue_depth=depth,
         by_device={
@@ -133,42 +132,16 @@ def _steps(events: Attribution, figures: list[_Figures]) -> list[Step]:
 
 
 def step_windows(events: Attribution) -> tuple[Array, Array]:
-    """Each step's time on the devices: from the end of earlier work to the end of its own.
-
-    Earlier work is that of earlier steps, and what was launched outside any step before it. The
-    first step, or one after a break, answers for no idle time before the host began it.
-    """
-    device, steps, step = events.trace.device, events.steps, events.device_step
-    in_step = step >= 0
-    if not in_step.any():
-        return steps.start, steps.start
-    first = np.full(len(steps), np.iinfo(np.int64).max)
-    np.minimum.at(first, step[in_step], device.start[in_step])
-    end = np.full(len(steps), first.min())
-    np.maximum.at(end, step[in_step], device.end[in_step])
-    end = np.maximum.accumulate(end)
-
-    earlier = np.full(len(steps) + 1, device.start.min())
-    outside = ~in_step & (device.launch >= 0)
-    next_step = np.searchsorted(steps.start, events.launch_time[outside])
-    np.maximum.at(earlier, next_step, device.end[outside])
-    queued_before = (device.launch < 0) & (device.start < first.min())
-    earlier[0] = device.end[queued_before].max(initial=earlier[0])
-    earlier = np.maximum.accumulate(earlier[:-1])
-
-    after_break = np.append(True, steps.start[1:] - steps.end[:-1] > _BREAK_NS)
-    start = np.where(after_break, np.maximum(earlier, steps.start), earlier)
-    start = np.minimum(start, np.minimum(first, end))
-    return np.maximum(start, np.append(start[0], end[:-1])), end
+    return events.step_windows
 
 
 def _times(events: Attribution, gpus: Gpus, start: Array, end: Array) -> Array:
     """The nanoseconds of `Breakdown`'s times, in its order, by GPU and by window."""
     communicating = events.kernel_class == KernelClass.COLLECTIVE
     busy, compute = gpus.time(None, start, end), gpus.time(events.is_compute, start, end)
-    communication = gpus.time(communicating, start, end)
-    either = compute
-    if communication.any():
+    communication, either = np.zeros_like(busy), compute
+    if communicating.any():
+        communication = gpus.time(communicating, start, end)
         either = gpus.time(events.is_compute | communicating, start, end)
     span = np.broadcast_to(end - start, busy.shape)
     return np.array([span, compute, either - compute, busy - either, span - busy, communication])

@@ -50,17 +50,12 @@ def host_time(events: Attribution) -> HostTime:
     start, end = map(np.append, paused, waits)
     unphased = events.phase == NO_PHASE
     # Self times add up to the outermost events. A mark's holds what autograd's thread does for it.
-    own = host.new_self_time()
-    own[unphased | events.under_other_threads_mark] = 0
+    time = np.append(host.new_self_time(), end - start)
+    time[: len(host)][unphased | events.under_other_threads_mark] = 0
     phase = np.where(unphased, between, events.phase)
     phase[outside_steps(events, host.start) & ~unphased] = outside
-    of_pauses = np.repeat(np.array([between, waiting], np.int32), [len(paused[0]), len(waits[0])])
-    return HostTime(
-        names=names,
-        start=np.append(host.start, start),
-        time=np.append(own, end - start),
-        phase=np.append(phase, of_pauses),
-    )
+    of_pauses = np.array([between, waiting], phase.dtype).repeat([len(paused[0]), len(waits[0])])
+    return HostTime(names, np.append(host.start, start), time, np.append(phase, of_pauses))
 
 
 def outside_steps(events: Attribution, time: Array) -> Array:
@@ -93,15 +88,18 @@ def _idle_intervals(events: Attribution) -> Intervals:
     host, steps, rows = events.trace.host, events.steps, events.phase_openers
     opens, closes = arrays.union(host.start[rows], host.end[rows])
     if len(steps):
-        edges = np.sort(np.concatenate([opens, closes, steps.start, steps.end]))
+        edges = np.concatenate([opens, closes, steps.start, steps.end])
     else:
         attached = ~host.detached
         outer = [host.start[attached].min(), host.end[attached].max()] if attached.any() else []
-        edges = np.sort(np.concatenate([opens, closes, np.array(outer, np.int64)]))
-    start, end = edges[:-1], edges[1:]
-    idle = (end > start) & (
-        start >= at(closes, np.searchsorted(opens, start, "right") - 1, start.min(initial=0))
-    )
+        edges = np.concatenate([opens, closes, np.array(outer, np.int64)])
+    # The parts are each in order, which only a stable sort makes use of.
+    order = edges.argsort(kind="stable")
+    edges = edges.take(order)
+    change = np.zeros(len(edges), np.int8)
+    change[: len(opens)], change[len(opens) : 2 * len(opens)] = 1, -1
+    is_running = change.take(order).cumsum(dtype=np.int8)[:-1] > 0
+    idle = np.flatnonzero((edges[1:] > edges[:-1]) & ~is_running)
     if len(steps):
-        idle &= steps.at_time(start) >= 0
-    return start[idle], end[idle]
+        idle = idle[steps.at_time(edges.take(idle)) >= 0]
+    return edges.take(idle), edges.take(idle + 1)

@@ -97,7 +97,10 @@ def builds_graph(trace: Trace, is_node: Array) -> Array:
 
 def _holding(trace: Trace, rows: Array, wanted: Array) -> Array:
     """Which of the rows are wanted, or have a wanted row inside."""
-    found = np.concatenate([wanted.nonzero()[0], [_NEVER]])
+    found = wanted.nonzero()[0]
+    if not len(found):
+        return np.zeros(len(rows), bool)
+    found = np.concatenate([found, [_NEVER]])
     holds: Array = found[found.searchsorted(rows)] <= trace.host.last[rows]
     return holds
 
@@ -236,13 +239,17 @@ def _between(signs: Signs, rows: Array, landmarks: dict[int, Array]) -> Array:
     finishing = (before == BACKWARD) & next_is_callback
     by_hand = (before == BACKWARD) & (len(landmarks[OPTIMIZER]) == 0)
     updating = (before != FORWARD) & (before != DATA)
-    updating &= (after == OPTIMIZER) | _updates_weights(trace, rows, gap, by_hand)
-    updating &= ~_reads_back(trace, rows)
+    if (updating & (after != OPTIMIZER)).any():
+        updating &= (after == OPTIMIZER) | _updates_weights(trace, rows, gap, by_hand)
+    if updating.any():
+        updating &= ~_reads_back(trace, rows)
     # A backward pass had a forward pass, even if nothing shows where that began.
     forward = np.where(
         before == FORWARD, ~step_began | (after != FORWARD), (after == BACKWARD) & step_goes_on
     )
-    return np.select([finishing, forward, updating], [BACKWARD, FORWARD, OPTIMIZER], OTHER)
+    placed = np.where(updating, OPTIMIZER, OTHER)
+    placed[forward], placed[finishing] = FORWARD, BACKWARD
+    return placed
 
 
 def _reads_back(trace: Trace, rows: Array) -> Array:

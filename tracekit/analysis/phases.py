@@ -4,7 +4,7 @@ import numpy as np
 from msgspec import Struct
 
 from tracekit.analysis.attribution import BACKWARD, FORWARD, OTHER, Attribution, microseconds
-from tracekit.analysis.host_time import BETWEEN_OPERATORS, HostTime, outside_steps
+from tracekit.analysis.host_time import BETWEEN_OPERATORS, HostTime, host_time, outside_steps
 from tracekit.analysis.kernel_names import KernelClass
 from tracekit.trace.arrays import Array, sum_by
 
@@ -64,18 +64,23 @@ def _device_phase(events: Attribution) -> Array:
     return np.where(outside, len(events.phase_names), events.device_phase)
 
 
-def backward_forward(events: Attribution, spent: HostTime, wall_us: dict[str, float]) -> Ratio:
-    """Steps that compile are left out."""
+def backward_forward(
+    events: Attribution, spent: HostTime | None, wall_us: dict[str, float]
+) -> Ratio:
+    """Steps that compile are left out. Without `spent`, so is the host's ratio if another leads."""
     device, steps = events.trace.device, events.steps
     since = steps.start[steps.first] if steps.first else -1
-    host = spent.totals(spent.start >= since if steps.first else None).tolist()
     rows = events.is_compute & (events.launch_time >= since)
-    kernels = sum_by(_device_phase(events)[rows], device.duration[rows], len(host)).tolist()
+    kernels = sum_by(_device_phase(events)[rows], device.duration[rows], OTHER).tolist()
     ratios = {
         "wall": quotient(wall_us.get("backward"), wall_us.get("forward")),
         "device": quotient(kernels[BACKWARD], kernels[FORWARD]),
-        "host": quotient(host[BACKWARD], host[FORWARD]),
+        "host": None,
     }
+    if spent or not any(ratios.values()):
+        spent = spent or host_time(events)
+        host = spent.totals(spent.start >= since if steps.first else None).tolist()
+        ratios["host"] = quotient(host[BACKWARD], host[FORWARD])
     return Ratio(**ratios, basis=next((basis for basis, value in ratios.items() if value), None))
 
 

@@ -63,6 +63,8 @@ def server_rows(trace: Trace) -> Array:
     host = trace.host
     marks = trace.named(host, batch_of, starting=_PREFIXES)
     rows = np.flatnonzero(marks & ~host.detached)
+    if len(rows) < 2:
+        return rows
     rows = rows[np.argsort(host.start[rows], kind="stable")]
     busy_until = np.append(0, np.maximum.accumulate(host.end[rows]))[:-1]
     return rows[host.start[rows] >= busy_until]

@@ -4,13 +4,15 @@ import numpy as np
 from msgspec import Struct
 
 from tracekit.analysis.server_steps import server_rows
-from tracekit.trace.arrays import Array, Intervals, at, covered, union
+from tracekit.trace.arrays import Array, Intervals, covered, union
 from tracekit.trace.kinds import STEP_PREFIX, Kind
 from tracekit.trace.table import Trace
 
 _STUB_SHARE = 0.1
 # Less compiling than this, such as a cache lookup, leaves a step like the others.
 _COMPILING_SHARE = 0.1
+# The profiler takes some tens of microseconds to pass from one step to the next.
+_BREAK_NS = 1_000_000
 
 
 class Steps(Struct, frozen=True):
@@ -51,8 +53,10 @@ class Steps(Struct, frozen=True):
 
     def at_time(self, time: Array) -> Array:
         """The step that holds each time, or -1."""
-        step = np.searchsorted(self.start, time, "right") - 1
-        return np.where(time < at(self.end, step, 0), step, -1)
+        step = self.start.searchsorted(time, "right") - 1
+        if len(self.start):
+            step[time >= self.end.take(step)] = -1
+        return step
 
 
 def is_compilation(name: str) -> bool:
@@ -84,6 +88,8 @@ def find_steps(trace: Trace, compiling: Array | None = None) -> Steps:
         stub = in_last <= _STUB_SHARE * (len(work) - in_last) / (len(rows) - 1)
     whole = len(rows) - 1 if stub else len(rows)
     compiling = compile_rows(trace) if compiling is None else compiling
+    if not len(compiling):
+        return Steps(numbers, start, end, whole)
     compiled = covered(union(host.start[compiling], host.end[compiling]), start, end)
     steady = np.flatnonzero((compiled <= _COMPILING_SHARE * (end - start))[:whole])
     return Steps(numbers, start, end, whole, first=int(steady[0]) if len(steady) else 0)
@@ -127,3 +133,33 @@ def step_periods(trace: Trace, steps: Steps, launch_time: Array) -> Intervals:
     # Waiting for such work is not the step's time, but the host's own part always is.
     start = np.minimum(np.minimum(free[:-1], first), done - steps.duration)
     return np.maximum(np.maximum(start, steps.start), np.append(0, done[:-1])), done
+
+
+def step_windows(trace: Trace, steps: Steps, launch_time: Array) -> Intervals:
+    """Each step's time on the devices: from the end of earlier work to the end of its own.
+
+    Earlier work is that of earlier steps, and what was launched outside any step before it. The
+    first step, or one after a break, answers for no idle time before the host began it.
+    """
+    device, step = trace.device, steps.at_time(launch_time)
+    in_step = step >= 0
+    if not in_step.any():
+        return steps.start, steps.start
+    first = np.full(len(steps), np.iinfo(np.int64).max)
+    np.minimum.at(first, step[in_step], device.start[in_step])
+    end = np.full(len(steps), first.min())
+    np.maximum.at(end, step[in_step], device.end[in_step])
+    end = np.maximum.accumulate(end)
+
+    earlier = np.full(len(steps) + 1, device.start.min())
+    outside = ~in_step & (device.launch >= 0)
+    next_step = np.searchsorted(steps.start, launch_time[outside])
+    np.maximum.at(earlier, next_step, device.end[outside])
+    queued_before = (device.launch < 0) & (device.start < first.min())
+    earlier[0] = device.end[queued_before].max(initial=earlier[0])
+    earlier = np.maximum.accumulate(earlier[:-1])
+
+    after_break = np.append(True, steps.start[1:] - steps.end[:-1] > _BREAK_NS)
+    start = np.where(after_break, np.maximum(earlier, steps.start), earlier)
+    start = np.minimum(start, np.minimum(first, end))
+    return np.maximum(start, np.append(start[0], end[:-1])), end

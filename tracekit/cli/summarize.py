@@ -4,6 +4,8 @@ import atexit
 import gc
 import os
 import re
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,6 +43,7 @@ _SORTS = {
     "name": "name",
 }
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_M_ARENA_MAX = -8  # from malloc.h
 
 
 @click.command("summarize")
@@ -140,6 +143,12 @@ def _tune_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
+    if sys.platform == "linux":
+        import ctypes
+
+        # A second thread would get a heap of its own, and leave the first one's free space unused.
+        with suppress(AttributeError):  # Only glibc has this.
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _checked_pattern(pattern: str | None) -> str | None:

@@ -9,24 +9,25 @@ from urllib.parse import unquote
 Location = str | Path
 
 _HIDDEN = "***"
+# Most patterns are compiled on first use, as few runs need them and each takes half a millisecond.
 _SCHEME = r"[A-Za-z][\w+.-]+://"
 # A password may hold a slash, but a port before a path is no password. A name with no password
 # may be a token, except in the stores that put a container there.
-_CREDENTIALS = re.compile(
+_CREDENTIALS = (
     r"(?<=://)(?:[^/?\s:]*:(?!\d+/)[^?\s@]*(?:@[^/?\s]*)?"
     r"|(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(?<!oci://)[^/?\s]+)(?=@)"
 )
 _RANK_IN_PATH = re.compile(r"#rank=(\d{1,9})$")
-_SHOWN_QUERY = re.compile(r"\*\*\*( \(\d+\))?")
-_QUERY = re.compile(r"(://[^\s?]*\?)(?!\*\*\*)((?:[^\s'\"]|'(?=[\w&=%]))*[^\s'\").,:;])")
+_SHOWN_QUERY = r"\*\*\*( \(\d+\))?"
+_QUERY = r"(://[^\s?]*\?)(?!\*\*\*)((?:[^\s'\"]|'(?=[\w&=%]))*[^\s'\").,:;])"
 # What follows a name such as `password=` or `Bearer`, but for the stand-ins that recording leaves.
-_LABELLED_SECRET = re.compile(
+_LABELLED_SECRET = (
     r"(?i)((?:passw(?:or)?d|pwd|secret|token|(?:api|access|account|private)[ _-]?key|signature"
     r"|credentials?)['\"]?(?:\s*[=:]\s*| (?=['\"]))|--(?:password|token|api-key) |\bBearer "
     r"|Authorization['\"]?: ['\"]?Basic )(?![$…\s])(?:'[^']*'?|\"[^\"]*\"?|[^\s,;&)]+)"
 )
 # Keys with a well-known prefix, and any long run of letters with digits scattered among them.
-_KEY = re.compile(
+_KEY = (
     r"\b(?:(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|ASIA)[\w-]{16,}"
     r"|eyJ[\w-]+\.[\w.-]+|(?=(?:[A-Za-z]*\d){5})[A-Za-z\d]{32,})"
 )
@@ -58,8 +59,8 @@ def displayable(path: Location) -> str:
     name, rank = file_and_rank(os.fsencode(path).decode(errors="backslashreplace"))
     if is_url(name):  # Here, unlike in a sentence, a space does not end the URL.
         address, mark, query = name.partition("?")
-        hidden = _CREDENTIALS.sub(_HIDDEN, address.replace(" ", "\0")).replace("\0", " ")
-        name = hidden + mark + (query if not mark or _SHOWN_QUERY.fullmatch(query) else _HIDDEN)
+        hidden = re.sub(_CREDENTIALS, _HIDDEN, address.replace(" ", "\0")).replace("\0", " ")
+        name = hidden + mark + (query if not mark or re.fullmatch(_SHOWN_QUERY, query) else _HIDDEN)
     name = without_secrets(name)
     return name if rank is None else rank_path(name, rank)
 
@@ -67,14 +68,14 @@ def displayable(path: Location) -> str:
 def without_secrets(text: str) -> str:
     """Any text, less the credentials and queries of its URLs, and with `~` for the home folder."""
     if "://" in text:
-        text = _QUERY.sub(rf"\1{_HIDDEN}", _CREDENTIALS.sub(_HIDDEN, text))
+        text = re.sub(_QUERY, rf"\1{_HIDDEN}", re.sub(_CREDENTIALS, _HIDDEN, text))
     return without_home(text)
 
 
 def without_keys(message: str) -> str:
     """A stored message, less all that looks like a secret. Older runs kept an error's own words."""
-    message = _LABELLED_SECRET.sub(rf"\1{_HIDDEN}", without_secrets(message))
-    return _KEY.sub(_HIDDEN, message)
+    message = re.sub(_LABELLED_SECRET, rf"\1{_HIDDEN}", without_secrets(message))
+    return re.sub(_KEY, _HIDDEN, message)
 
 
 def without_home(text: str) -> str:
@@ -102,7 +103,7 @@ def without_secrets_of(url: Location, text: str) -> str:
     """A library's message about a URL, which may quote any part of it."""
     if is_url(url):
         address, _, query = str(url).partition("?")
-        credentials = found[0] if (found := _CREDENTIALS.search(address)) else ""
+        credentials = found[0] if (found := re.search(_CREDENTIALS, address)) else ""
         for secret in (query, credentials, credentials.rpartition(":")[2]):
             for spelling in filter(None, (secret, unquote(secret))):
                 text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", _HIDDEN, text)

@@ -75,15 +75,17 @@ def summarize(
         return summary
     for index, result in zip(again, reduce([sources[i] for i in again], options), strict=True):
         results[index] = result
-    return combine(found, results)
+    return combine(found, results, summary.jobs)
 
 
-def combine(found: Found, results: list[Reduced | Skipped]) -> Summary:
-    """Merge the results of the found sources."""
+def combine(
+    found: Found, results: list[Reduced | Skipped], by_job: list[Job] | None = None
+) -> Summary:
+    """Merge the results of the found sources. `by_job` are their jobs, if those are at hand."""
     pairs = by_trace(found.sources, results)
     digests = [reduced.digest for _, reduced in pairs if reduced.digest]
-    by_job = []
-    if digests:
+    by_job = by_job or []
+    if digests and not by_job:
         from tracekit.analysis.ranks.job import jobs
 
         by_job = jobs(digests)

@@ -13,6 +13,7 @@ from tracekit.errors import FileError
 from tracekit.store.discover import Skipped, Source
 from tracekit.store.files import displayable
 from tracekit.summary.trace import Analysed, Options, TraceSummary
+from tracekit.trace.decode import Detail
 from tracekit.trace.empty import empty_trace
 from tracekit.trace.merged_ranks import file_and_rank
 from tracekit.trace.parallel import Progress
@@ -20,6 +21,8 @@ from tracekit.trace.read import read_ranks
 
 if TYPE_CHECKING:
     from tracekit.analysis.ranks.digest import Digest
+
+_FOR_COLLECTIVES: Detail = "without shapes"
 
 
 class Reduced(Struct, frozen=True):
@@ -37,7 +40,7 @@ def reduce_trace(
     processes: int | None = None,
     progress: Progress | None = None,
 ) -> Reduced | Skipped:
-    details = options.details or options.by_shape or for_job
+    details: Detail = options.details or options.by_shape or (for_job and _FOR_COLLECTIVES)
     read = partial(analyse, source, processes=processes, progress=progress)
     try:
         traces = read(details=details)
@@ -46,7 +49,7 @@ def reduce_trace(
             traces.close()
             return reduce_analysed(first, options)
         # Collectives are matched by their details, which nothing asked for until now.
-        every = chain([first], traces) if details else read(details=True)
+        every = chain([first], traces) if details else read(details=_FOR_COLLECTIVES)
         ranks = tuple((one.source, reduce_analysed(one, options)) for one in every)
     except FileError as error:
         error.path = source.path
@@ -55,7 +58,11 @@ def reduce_trace(
 
 
 def analyse(
-    source: Source, *, details: bool, processes: int | None = None, progress: Progress | None = None
+    source: Source,
+    *,
+    details: Detail,
+    processes: int | None = None,
+    progress: Progress | None = None,
 ) -> Generator[Analysed, None, None]:
     """The file's trace, or each rank of a merged file with a source of its own."""
     location = source.read_from or source.path

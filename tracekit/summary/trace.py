@@ -2,9 +2,10 @@
 
 import posixpath
 import re
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from msgspec import Struct
@@ -45,16 +46,20 @@ from tracekit.summary.headline import Headline, Peak, headline, peaks
 from tracekit.summary.history import History
 from tracekit.summary.loop import MeasuredLoop, measured_loop
 from tracekit.summary.missing import missing
+from tracekit.trace.helpers import in_thread
 from tracekit.trace.table import Trace
 from tracekit.wording import counted, duration, size
+
+_T = TypeVar("_T")
+_WORTH_A_THREAD = 100_000
 
 
 class Options(Struct, frozen=True):
     """`details` adds what needs shapes and kernel arguments, such as efficiency.
 
     `sort` is a field of `Operator`, and `match` a regular expression for operators' names.
-    `brief` is for a trace that gets one row among many: it leaves out the critical path and the
-    tables of operators and kernels.
+    `brief` is for a trace that gets one row among many: it leaves out the critical path, why the
+    device waits, and the tables of phases, operators and kernels.
     """
 
     details: bool = True
@@ -166,25 +171,20 @@ class Analysed:
     def _summary(self, options: Options) -> TraceSummary:
         trace, events, case = self.trace, self.events, self.source.case
         timing = step_timing(case.timings) if case else None
-        served, gaps = serving(events), find_gaps(events)
-        device, per_step = device_time(events, gaps, self.lines)
-        by_phase, ratio = self._phases(timing)
+        # Numpy lets go of the interpreter's lock, so two threads share a large trace's work.
+        beside = in_thread if len(trace.host) >= _WORTH_A_THREAD else _later
+        tables = beside(partial(self._tables, options, timing))
+        served, gaps, replayer = serving(events), find_gaps(events), Replayer(events, timing)
+        device, per_step = device_time(events, gaps, self.lines, causes=not options.brief)
         memory = memory_use(events, self.tree, case, self.lines)
         variables = case.environment.variables if case else {}
         evidence = Evidence(
-            events,
-            gaps,
-            device,
-            memory,
-            timing,
-            variables,
-            Replayer(events, timing),
-            self.lines,
-            case,
+            events, gaps, device, memory, timing, variables, replayer, self.lines, case
         )
-        path = None if options.brief else critical_path(evidence.replayer, self.tree, self.lines)
+        path = None if options.brief else critical_path(replayer, self.tree, self.lines)
         found, not_checked = findings(evidence), unchecked(evidence)
-        del evidence  # Its graph is as large as the event table.
+        del evidence, replayer  # The graph is as large as the event table.
+        by_phase, ratio, by_operator, by_kernel = tables()
         timed_us = timing.step_us.median if timing else None
         work = count_work(events) if options.details else None
         has_shapes = work is not None or not options.details  # Unread shapes are not missing.
@@ -227,12 +227,12 @@ class Analysed:
             findings=found,
             unchecked=not_checked,
             warnings=self._warnings(per_step, memory),
-            operators=[] if options.brief else _selected(operators(trace), options),
+            operators=_selected(by_operator, options),
             operators_by_shape=(
                 _selected(operators(trace, by_shape=True), options) if options.by_shape else None
             ),
             operators_without_compiling=self._without_compiling(options),
-            kernels=[] if options.brief else kernels(events, details=options.details),
+            kernels=by_kernel,
             modules=by_module,
             folded_modules=fold(by_module),
             utilization=(
@@ -245,12 +245,16 @@ class Analysed:
             compilation=compiled(self.lines, case.compilation if case else None),
         )
 
-    def _phases(self, timing: StepTiming | None) -> tuple[dict[str, Phase], Ratio]:
-        """All that needs the host's time piece by piece, which is too large to keep."""
-        events, spent = self.events, host_time(self.events)
+    def _tables(
+        self, options: Options, timing: StepTiming | None
+    ) -> tuple[dict[str, Phase], Ratio, list[Operator], list[Kernel]]:
+        events = self.events
         wall = {name: spread.mean for name, spread in timing.phase_us.items()} if timing else {}
-        ratio = backward_forward(events, spent, wall)
-        return phases(events, spent), ratio
+        if options.brief:
+            return {}, backward_forward(events, None, wall), [], []
+        by_operator, by_kernel = operators(self.trace), kernels(events, details=options.details)
+        spent = host_time(events)
+        return phases(events, spent), backward_forward(events, spent, wall), by_operator, by_kernel
 
     def _lines(self, gaps: Gaps, device: str | None) -> list[Line] | None:
         if self.lines is None:
@@ -299,6 +303,10 @@ class Analysed:
                     "was held before the recording."
                 )
         return warnings
+
+
+def _later(function: Callable[[], _T]) -> Callable[[], _T]:
+    return function
 
 
 def label(source: Source) -> str:

@@ -1,5 +1,6 @@
 """Vectorised searches over sorted events and trees of them. Row -1 means "none" throughout."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,11 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Intervals = tuple[Array, Array]
 
+NEVER = np.iinfo(np.int64).max
+"""Later than any time."""
+
+# Temporary arrays of this length stay in the cache, and add nothing to the peak of memory.
+BLOCK = 1 << 15
 _POINTER_JUMPS = 48
 _QUICK_TO_COPY = 4096
 _LARGEST_ADAPTIVE_BLOCK = 31 << 20
@@ -22,6 +28,10 @@ def age_the_heap() -> None:
     np.empty(_LARGEST_ADAPTIVE_BLOCK, np.uint8)
 
 
+def blocks(stop: int, start: int = 0) -> Iterator[slice]:
+    return (slice(first, min(first + BLOCK, stop)) for first in range(start, stop, BLOCK))
+
+
 def at(values: Array, rows: Array, none: Any) -> Array:
     """`values[rows]`, with `none` for row -1."""
     if len(values) > _QUICK_TO_COPY and len(rows) * 4 < len(values):
@@ -33,7 +43,12 @@ def at(values: Array, rows: Array, none: Any) -> Array:
 
 def sum_by(groups: Array, values: Array, count: int) -> Array:
     """The sum of each group's values. Sums of nanoseconds stay exact up to 104 days."""
-    return np.bincount(groups, values, count).astype(np.int64)
+    if len(groups) <= BLOCK or values.dtype != np.int64:
+        return np.bincount(groups, values, count).astype(np.int64)
+    totals = np.zeros(max(count, int(groups.max()) + 1), np.int64)
+    for block in blocks(len(groups)):
+        np.add.at(totals, groups[block].astype(np.intp), values[block])
+    return totals
 
 
 def distinct(indices: Array) -> Array:
@@ -70,6 +85,8 @@ def latest_before(groups: Array, times: Array, query_groups: Array, query_times:
 
 def lookup(keys: Array, queries: Array) -> Array:
     """For each query, a row with that key."""
+    if not (len(keys) and len(queries)):
+        return np.full(len(queries), -1)
     order = keys.argsort(kind="stable")
     rows = at(order, keys[order].searchsorted(queries, "right") - 1, -1)
     return np.where(at(keys, rows, 0) == queries, rows, -1)
@@ -85,7 +102,7 @@ def parents(track: Array, start: Array, end: Array) -> Array:
     if not count:
         return np.empty(0, np.int32)
     needed = np.maximum(end, start + 1)
-    reach = np.append(end, np.iinfo(np.int64).max)
+    reach = np.append(end, NEVER)
     parent = np.arange(-1, count - 1, dtype=np.int32)
     parent[np.flatnonzero(track[1:] != track[:-1]) + 1] = -1
     open_rows = np.flatnonzero(reach.take(parent) < needed)
@@ -159,7 +176,7 @@ def without(intervals: Intervals, removed: Intervals) -> Intervals:
     if not len(start):
         return intervals
     # The result lies between the pieces of what is outside the first or inside the second.
-    far = np.iinfo(np.int64).max
+    far = NEVER
     outside = union(
         np.concatenate([[-far], end, removed[0]]), np.concatenate([start, [far], removed[1]])
     )
@@ -169,8 +186,10 @@ def without(intervals: Intervals, removed: Intervals) -> Intervals:
 def covered(intervals: Intervals, start: Array, end: Array) -> Array:
     """How much of each span the disjoint intervals cover."""
     opens, closes = intervals
+    if not (len(opens) and len(start)):
+        return np.zeros(len(start), np.int64)
     # With an empty interval in front, every time has one that opened before it.
-    latest_close = np.concatenate([[np.iinfo(np.int64).min // 2], closes])
+    latest_close = np.concatenate([[-NEVER // 2], closes])
     total = np.concatenate([[0], (closes - opens).cumsum()])
 
     def until(time: Array) -> Array:

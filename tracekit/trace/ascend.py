@@ -13,11 +13,11 @@ from tracekit.trace.merge import Merged, Process, keep, take_out
 _HARDWARE = "Ascend Hardware"
 _COMMUNICATION = ("Communication", "HCCL")
 # A stream that waits or signals does no work. A collective is listed whole under Communication.
-_NO_WORK = re.compile(
+_NO_WORK = (
     r"(?i)(event|notify|capture|model)[_ ]?(wait|record|reset)|profiling_|mem_(wait|write)_value"
     r"|place_holder|hcom_"
 )
-_BLOCKING = re.compile(r"AscendCL@aclrt(Synchronize|Memcpy$)")
+_BLOCKING = r"AscendCL@aclrt(Synchronize|Memcpy$)"
 
 
 def sort_out(merged: Merged) -> None:
@@ -30,7 +30,7 @@ def sort_out(merged: Merged) -> None:
     names = np.array([merged.process_names.get(p, "") for p, _ in merged.tracks], object)
     process = names[spans["track"]]
 
-    def named(pattern: "str | re.Pattern[str]") -> Array:
+    def named(pattern: str) -> Array:
         matches = np.array([bool(re.match(pattern, name)) for name in merged.names], bool)
         return matches.take(spans["name"])
 

@@ -5,20 +5,22 @@ import struct
 from collections import defaultdict
 from decimal import Decimal
 from itertools import count, islice
-from operator import attrgetter, itemgetter
-from typing import Any
+from operator import attrgetter
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from tracekit.trace.arrays import Array, age_the_heap
+from tracekit.trace.arrays import Array, age_the_heap, distinct
 from tracekit.trace.kinds import MARKERS, MEMORY, OUT_OF_MEMORY, Kind, kind_of
 from tracekit.trace.schema import DETAIL_FIELDS, Schema, schema
 
 NO_TIME = -(1 << 62)
 Columns = dict[str, Array]
+Detail = bool | Literal["without shapes"]
+"""Whether arguments are kept. Without shapes, those of torch's own operators are not."""
 Label = tuple[str | Kind, str, int | str, int | str]
 """What many events share: the category or else the kind, the name, process and thread."""
 Group = tuple[str | Kind, int | str, int | str]
@@ -34,7 +36,19 @@ _FLOWS = {
     "async_npu": (Kind.LAUNCH_FLOW, Kind.WORK_FLOW),
 }
 _INSTANTS = {MEMORY: Kind.MEMORY, OUT_OF_MEMORY: Kind.MEMORY, "Record Window End": Kind.WINDOW_END}
-_last_fields = itemgetter(slice(-len(DETAIL_FIELDS), None))
+_KINDS_OF_TABLE = {
+    "host": (Kind.STEP, Kind.ANNOTATION, Kind.OPERATOR, Kind.RUNTIME),
+    "device": (Kind.KERNEL, Kind.COPY, Kind.MEMSET),
+    "frames": (Kind.FRAME,),
+    "markers": tuple(MARKERS.values()),
+    "memory": (Kind.MEMORY,),
+    "unused": (Kind.COUNTER_RANGE, Kind.UNKNOWN),
+}
+_TABLES = ("ignored", *_KINDS_OF_TABLE)
+_TABLE_OF_KIND = np.zeros(len(Kind), np.uint8)
+for _table, _kinds in _KINDS_OF_TABLE.items():
+    _TABLE_OF_KIND[list(_kinds)] = _TABLES.index(_table)
+_DETAILS = slice(-len(DETAIL_FIELDS), None)
 # So many labels cannot be repeating much. One that comes again just gets a second number.
 _MOST_REMEMBERED = 50_000
 
@@ -94,13 +108,20 @@ def _column(values: list[Any], code: str = "q") -> Array:
         return np.array([value % (1 << 64) for value in values], np.uint64).view(np.int64)
 
 
+def _flags(values: list[bool]) -> Array:
+    return np.frombuffer(bytes(values), bool)
+
+
 def _nanoseconds(microseconds: Array) -> Array:
     """Whole and fractional parts are converted apart, since their product can miss by 1 ns."""
     usable = np.abs(microseconds) < _LARGEST_US
-    microseconds = np.where(usable, microseconds, 0)
+    if not usable.all():
+        return np.where(usable, _nanoseconds(np.where(usable, microseconds, 0)), NO_TIME)
     whole = np.floor(microseconds)
-    result = whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1000).astype(np.int64)
-    return np.where(usable, result, NO_TIME)
+    result: Array = whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1000).astype(
+        np.int64
+    )
+    return result
 
 
 def _starts(events: list[Any], time: type) -> Array:
@@ -119,7 +140,7 @@ def _starts(events: list[Any], time: type) -> Array:
 class Decoder:
     """Collects the pieces of one part of the file."""
 
-    def __init__(self, details: bool) -> None:
+    def __init__(self, details: Detail) -> None:
         age_the_heap()
         self._with_details = details
         self._labels = _Labels()
@@ -135,14 +156,21 @@ class Decoder:
         span, number = used.span, self._labels.number
         spans: list[Any] = [e for e in events if type(e) is span]
         label = self._labels.column([number[e.cat, e.name, e.pid, e.tid] for e in spans])
-        kind = np.frombuffer(self._labels.kinds, np.uint8)[label]
-        if not self._memory_spans and (kind == Kind.MEMORY).any():
+        table = _TABLE_OF_KIND.take(np.frombuffer(self._labels.kinds, np.uint8).take(label))
+        present = [_TABLES[place] for place in distinct(table).tolist()]
+        if "memory" in present and not self._memory_spans:
             self._memory_spans = True  # Only the export without Kineto writes these.
             self.consume(piece)
             return
         self._unusable += unusable
-        self._add_spans(spans, label, kind, used.time)
-        others = [e for e in events if type(e) is not span and e.cat != "ac2g"]
+        for name in present:
+            rows = (table == _TABLES.index(name)).nonzero()[0]
+            own = spans if len(present) == 1 else [spans[row] for row in rows.tolist()]
+            self._add_spans(name, own, label.take(rows), used.time)
+        if len(spans) < len(events):
+            self._add_others([e for e in events if type(e) is not span and e.cat != "ac2g"], used)
+
+    def _add_others(self, others: list[Any], used: Schema) -> None:
         named = [e for e in others if type(e) in used.instants and e.name in _INSTANTS]
         self._add_memory([e for e in named if _INSTANTS[e.name] is Kind.MEMORY], used.time)
         ends = [e for e in named if _INSTANTS[e.name] is Kind.WINDOW_END]
@@ -172,14 +200,15 @@ class Decoder:
         if self._time is float and _EPOCH_TIME.search(piece, 0, 4096):
             self._time = int
         for time in {float: (float, int, Decimal), int: (int, Decimal)}.get(self._time, (Decimal,)):
-            used = schema(time, self._with_details, self._memory_spans)
+            used = schema(time, bool(self._with_details), self._memory_spans)
             try:
                 events = used.decode(piece)
             except msgspec.ValidationError:
                 continue
-            if time is float and self._is_epoch(events):
+            is_epoch = time is int or self._is_epoch(events)
+            if time is float and is_epoch:
                 continue
-            self._time = time if time is int or self._is_epoch(events) else float
+            self._time = time if is_epoch else float
             return events, used, 0
         events, unusable = used.decode_leniently(piece)
         return events, used, unusable
@@ -189,42 +218,34 @@ class Decoder:
         sample = events[:: len(events) // 16 + 1] if len(events) > 256 else events
         return any(float(getattr(event, "ts", 0)) >= _EXACT_FLOAT_US for event in sample)
 
-    def _add_spans(self, spans: list[Any], label: Array, kind: Array, time: type) -> None:
-        if not spans:
-            return
-        columns = {
-            "label": label,
-            "start": _starts(spans, time),
-            "duration": _nanoseconds(_column([e.dur for e in spans], "d")),
-        }
-
-        def select(table: str, wanted: Array) -> list[Any]:
-            rows = np.flatnonzero(wanted)
-            if not len(rows):
-                return []
-            self._append(table, {name: column[rows] for name, column in columns.items()})
-            return spans if len(rows) == len(spans) else [spans[row] for row in rows.tolist()]
-
-        host = [e.args for e in select("host", kind <= Kind.RUNTIME)]
-        self._add_host_args(host)
-        device = [e.args for e in select("device", (kind >= Kind.KERNEL) & (kind <= Kind.MEMSET))]
-        self._append("device", {"correlation": _column([a.correlation for a in device])})
-        self._add_details("device", device)
-        select("frames", kind == Kind.FRAME)
-        self._add_marker_args([e.args for e in select("markers", kind >= Kind.SYNC)])
-        select("unused", (kind == Kind.COUNTER_RANGE) | (kind == Kind.UNKNOWN))
-        self._add_memory([spans[row] for row in np.flatnonzero(kind == Kind.MEMORY).tolist()], time)
+    def _add_spans(self, table: str, spans: list[Any], label: Array, time: type) -> None:
+        if table == "memory":
+            self._add_memory(spans, time)
+        elif table == "unused":
+            self._append(table, {"label": label})
+        elif table != "ignored":
+            duration = _nanoseconds(_column([e.dur for e in spans], "d"))
+            self._append(
+                table, {"label": label, "start": _starts(spans, time), "duration": duration}
+            )
+        if table == "host":
+            self._add_host_args([e.args for e in spans])
+        elif table == "device":
+            self._append(table, {"correlation": _column([e.args.correlation for e in spans])})
+        elif table == "markers":
+            self._add_marker_args([e.args for e in spans])
+        if self._with_details and table in ("host", "device"):
+            self._add_details(table, spans)
 
     def _add_host_args(self, args: list[Any]) -> None:
         columns = {
             "external_id": _column([a.external_id or a.old_external_id for a in args]),
             "correlation": _column([a.correlation for a in args]),
             "sequence": _column([a.sequence for a in args]),
-            "in_backward": _column([a.forward_thread > 0 for a in args], "?"),
-            "finished": _column([a.finished for a in args], "?"),
+            "in_backward": _flags([a.forward_thread > 0 for a in args]),
+            "finished": _flags([a.finished for a in args]),
         }
         self._append("host", columns)
-        self._add_details("host", args)
 
     def _add_marker_args(self, args: list[Any]) -> None:
         names = "correlation", "wait_stream", "wait_correlation"
@@ -245,12 +266,14 @@ class Decoder:
             elif event.name == "thread_name" and isinstance(event.tid, int | str):
                 self._titles[event.pid, event.tid] = title
 
-    def _add_details(self, table: str, args: list[Any]) -> None:
-        if self._with_details:
-            texts = map(msgspec.json.Encoder().encode, map(_last_fields, map(astuple, args)))
-            self._append(
-                table, {"detail": _column(list(map(self._details.__getitem__, texts)), "i")}
-            )
+    def _add_details(self, table: str, spans: list[Any]) -> None:
+        encode, number = msgspec.json.Encoder().encode, self._details
+        skipped = ("aten::",) if self._with_details == "without shapes" else ()
+        details = [
+            -1 if e.name.startswith(skipped) else number[encode(astuple(e.args)[_DETAILS])]
+            for e in spans
+        ]
+        self._append(table, {"detail": _column(details, "i")})
 
     def _add_memory(self, events: list[Any], time: type) -> None:
         if not events:
@@ -278,7 +301,8 @@ class Decoder:
             )
 
     def _append(self, table: str, columns: Columns) -> None:
+        stored = self._tables[table]
         for name, column in columns.items():
-            if len(column):
-                stored = self._tables[table]
-                stored.setdefault(name, (column.dtype, bytearray()))[1].extend(column.data)
+            if name not in stored:
+                stored[name] = column.dtype, bytearray()
+            stored[name][1].extend(column.data)

@@ -1,6 +1,5 @@
 """A trace with no events, for what is read from another kind of file."""
 
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -42,6 +41,5 @@ def empty_trace(path: str) -> Trace:
 
 
 def _empty(table: Any) -> Any:
-    return table(
-        **{c.name: np.empty(0, bool if c.name in _FLAGS else np.int64) for c in fields(table)}
-    )
+    names = table.__struct_fields__
+    return table(*(np.empty(0, bool if name in _FLAGS else np.int64) for name in names))

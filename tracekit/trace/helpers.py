@@ -1,4 +1,4 @@
-"""Runs one function in another process, and hands back its result."""
+"""Runs one function in another process or thread, and hands back its result."""
 
 import os
 import pickle
@@ -8,8 +8,9 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
+_T = TypeVar("_T")
 Result = Callable[[], Any]
 """Waits for the function's result. Gives None if the process failed in any way."""
 
@@ -31,6 +32,28 @@ def can_fork() -> bool:
 def in_background(function: Callable[[], Any]) -> AbstractContextManager[Result]:
     """The process is killed on leaving, and dies with its pipe if this one goes first."""
     return _forked(function) if can_fork() else _spawned(function)
+
+
+def in_thread(function: Callable[[], _T]) -> Callable[[], _T]:
+    """Starts the function. What is returned waits for its result, or raises what it raised."""
+    results: list[_T] = []
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            results.append(function())
+        except Exception as error:
+            errors.append(error)
+
+    def result() -> _T:
+        thread.join()
+        if errors:
+            raise errors[0]
+        return results[0]
+
+    thread = threading.Thread(target=run, daemon=True)  # An executor would take 8 ms to import.
+    thread.start()
+    return result
 
 
 def _received(pipe: IO[bytes] | None) -> Any:

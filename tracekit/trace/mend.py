@@ -9,16 +9,17 @@ import msgspec
 
 _KEY = r'"([^"\n]*)"\s*:\s*'
 # Kineto pastes text between quotes unescaped, so only what follows tells where a string ends.
-_NAME = re.compile(r'("name"\s*:\s*)"(.*?)"(?=\s*,\s*"(?:pid|tid|ph|cat|ts)"\s*:)', re.DOTALL)
-_ENTRY = re.compile(
-    _KEY + r'(?:"(.*?)(?:"(?=\s*(?:,\s*"[^"\n]*"\s*:|\}[\s}]*\Z))|\Z)|(?=[,}]))'
-    r"|(?<=[:,\[\s])(?:[-+]?(?:inf(?:inity)?|nan)|N/A)(?=\s*[,}\]])",
-    re.DOTALL | re.IGNORECASE,
+# These are compiled on first use, which most traces never come to.
+_NAME = r'(?s)("name"\s*:\s*)"(.*?)"(?=\s*,\s*"(?:pid|tid|ph|cat|ts)"\s*:)'
+_ENTRY = (
+    rf"(?si){_KEY}"
+    r'(?:"(.*?)(?:"(?=\s*(?:,\s*"[^"\n]*"\s*:|\}[\s}]*\Z))|\Z)|(?=[,}]))'
+    r"|(?<=[:,\[\s])(?:[-+]?(?:inf(?:inity)?|nan)|N/A)(?=\s*[,}\]])"
 )
-_WHOLE_NUMBER = re.compile(_KEY + r"(-?\d{1,18})(?=\s*[,}])")
-_ARGS = re.compile(r',\s*"args"\s*:')
-_METADATA_LINE = re.compile(r'^[ \t\],]*"([^"\n]*)": ?(.*)$', re.MULTILINE)
-_NEEDED_KEY = re.compile(r'"(distributedInfo|deviceProperties|baseTimeNanoseconds)"\s*:\s*')
+_WHOLE_NUMBER = _KEY + r"(-?\d{1,18})(?=\s*[,}])"
+_ARGS = r',\s*"args"\s*:'
+_METADATA_LINE = r'(?m)^[ \t\],]*"([^"\n]*)": ?(.*)$'
+_NEEDED_KEY = r'"(distributedInfo|deviceProperties|baseTimeNanoseconds)"\s*:\s*'
 
 _check = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -48,12 +49,12 @@ def mend_event(written: bytes) -> bytes | None:
     """One event as valid JSON, or None if it is past mending."""
     text = written.decode(errors="replace")
     if not is_json(text):
-        text = _NAME.sub(lambda name: name[1] + _quoted(name[2]), text, count=1)
+        text = re.sub(_NAME, lambda name: name[1] + _quoted(name[2]), text, count=1)
     if not is_json(text):
-        text = _ENTRY.sub(_mend_entry, text)
-    if not is_json(text) and (args := _ARGS.search(text)):
+        text = re.sub(_ENTRY, _mend_entry, text)
+    if not is_json(text) and (args := re.search(_ARGS, text)):
         # The links between events are whole numbers, and can be saved from any wreck.
-        numbers = {key: int(value) for key, value in _WHOLE_NUMBER.findall(text, args.end())}
+        numbers = {key: int(value) for key, value in re.findall(_WHOLE_NUMBER, text[args.end() :])}
         text = f"{text[: args.end()]}{json.dumps(numbers)}}}"
     return text.encode() if text.startswith("{") and is_json(text) else None
 
@@ -77,7 +78,7 @@ def parse_metadata(written: bytes) -> tuple[dict[str, Any], list[str]] | None:
         return '"":0' + ("," if value != bare else "}" if line.end() == len(text) else "")
 
     if not is_json(text):
-        text = _METADATA_LINE.sub(drop_if_broken, text)
+        text = re.sub(_METADATA_LINE, drop_if_broken, text)
     try:
         metadata = json.loads(text, strict=False)
     except ValueError:
@@ -89,7 +90,9 @@ def salvage_metadata(written: bytes) -> dict[str, Any]:
     """The keys that figures depend on, from text that cannot be parsed as a whole."""
     text = written.decode(errors="replace")
     values = {}
-    for key, position in {found[1]: found.end() for found in _NEEDED_KEY.finditer(text)}.items():
+    for key, position in {
+        found[1]: found.end() for found in re.finditer(_NEEDED_KEY, text)
+    }.items():
         with suppress(ValueError):
             values[key] = json.JSONDecoder().raw_decode(text, position)[0]
     return values

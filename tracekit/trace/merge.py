@@ -24,7 +24,7 @@ _COLUMNS = {
     "markers": "duration correlation wait_stream wait_correlation",
 }
 _EMPTY_TYPES = {"in_backward": bool, "finished": bool, "label": np.int32}
-_WINDOWS_PATH = re.compile(r"[^()]*[\b\f\n\r\t][^()]*\.py(?=\(\d+\))")
+_WINDOWS_PATH = r"[^()]*[\b\f\n\r\t][^()]*\.py(?=\(\d+\))"
 _BACK_TO_LETTERS = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
 
@@ -142,7 +142,7 @@ def _joined(parts: list[Part], table: str, column: str) -> Array:
 
 def _frame_name(name: str) -> str:
     r"""Unescaped Windows paths such as `torch\nn\functional.py` are valid JSON by accident."""
-    if name.isprintable() or not (path := _WINDOWS_PATH.match(name)):
+    if name.isprintable() or not (path := re.match(_WINDOWS_PATH, name)):
         return name
     return path[0].translate(_BACK_TO_LETTERS) + name[path.end() :]
 

@@ -21,6 +21,8 @@ _MOST_ROUNDS = 4
 
 def sort_spans(table: Columns, lane: Array, *tie_breaks: str) -> None:
     """Order by lane, start and longer first, then by columns that do not depend on file order."""
+    if len(lane) < 2:
+        return
     key = arrays.combine(lane, table["start"])
     order = np.argsort(key, kind="stable")
     key = key.take(order)
@@ -69,6 +71,8 @@ def _adopt_stray_calls(host: Columns) -> None:
     right one. An id that merely repeats the correlation is no reference to an operator."""
     is_call = host["kind"] == Kind.RUNTIME
     has_spans = np.bincount(host["track"], ~is_call) > 0
+    if has_spans[host["track"][is_call]].all():
+        return
     stray = np.flatnonzero(~has_spans[host["track"]])
     stray = stray[(host["external_id"][stray] != 0)]
     stray = stray[host["external_id"][stray] != host["correlation"][stray]]
@@ -86,9 +90,7 @@ def _adopt_stray_calls(host: Columns) -> None:
 def _crossings(host: Columns, last: Array) -> tuple[Array, Array]:
     """Pairs of rows in which the second starts inside the first and outlasts it."""
     follower = last + 1
-    cut_off = np.flatnonzero(
-        np.append(host["start"], np.iinfo(np.int64).max).take(follower) < host["end"]
-    )
+    cut_off = np.flatnonzero(np.append(host["start"], arrays.NEVER).take(follower) < host["end"])
     culprit = follower[cut_off]
     crossing = (
         (host["track"][cut_off] == host["track"][culprit])
@@ -101,6 +103,8 @@ def _crossings(host: Columns, last: Array) -> tuple[Array, Array]:
 
 def _resolve(host: Columns, names: list[str], cut_off: Array, culprit: Array, warn: Warn) -> bool:
     """Detach, cut or drop the spans that cannot be where they are. Say whether there were any."""
+    if not len(culprit):
+        return _drop(host, _nodes_across_steps(host), warn)
     outer, inner = host["kind"][cut_off], host["kind"][culprit]
     asynchronous = culprit[(outer == Kind.OPERATOR) & (inner == Kind.ANNOTATION)]
     host["detached"][asynchronous] = True
@@ -124,11 +128,15 @@ def _resolve(host: Columns, names: list[str], cut_off: Array, culprit: Array, wa
         cut_off[(outer == Kind.OPERATOR) & (inner == Kind.STEP)],
     )
     suspect = arrays.distinct(next((rows for rows in suspects if len(rows)), suspects[0]))
-    if len(suspect):
+    return _drop(host, suspect, warn) or bool(len(asynchronous) or far.any())
+
+
+def _drop(host: Columns, rows: Array, warn: Warn) -> bool:
+    if len(rows):
         what = "ran across a step boundary or far past the operator around it: left out"
-        warn("operator", what, host["name"][suspect])
-        keep(host, np.delete(np.arange(len(host["start"])), suspect))
-    return bool(len(asynchronous) or far.any() or len(suspect))
+        warn("operator", what, host["name"][rows])
+        keep(host, np.delete(np.arange(len(host["start"])), rows))
+    return len(rows) > 0
 
 
 def _nodes_across_steps(host: Columns) -> Array:

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import accumulate
 
 from tracekit.store.files import Location
-from tracekit.trace.decode import Decoder, Part
+from tracekit.trace.decode import Decoder, Detail, Part
 from tracekit.trace.helpers import can_fork, in_background
 from tracekit.trace.scan import Metadata, Scanned, first_cut, read_header, read_trailer, scan
 from tracekit.trace.window import Window, open_window
@@ -26,7 +26,7 @@ _INFLATE_COST = 0.2
 
 
 def decode_file(
-    path: Location, *, details: bool, processes: int, progress: Progress | None
+    path: Location, *, details: Detail, processes: int, progress: Progress | None
 ) -> tuple[Metadata, list[Decoded]]:
     with open_window(path) as window, ExitStack() as helpers:
         metadata, position = read_header(window)
@@ -67,14 +67,14 @@ def _decode(
     window: Window,
     start: int,
     stop: int | None,
-    details: bool,
+    details: Detail,
     progress: Callable[[int], None] | None = None,
 ) -> Decoded:
     decoder = Decoder(details)
     return scan(window, start, decoder.consume, stop=stop, progress=progress), decoder.finish()
 
 
-def _decode_near(path: Location, near: int, stop: int | None, details: bool) -> Decoded | None:
+def _decode_near(path: Location, near: int, stop: int | None, details: Detail) -> Decoded | None:
     with open_window(path) as window:
         start = first_cut(window, near)
         return None if start is None else _decode(window, start, stop, details)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +12,7 @@ from tracekit.store.lines import LINES_KEY
 from tracekit.store.snapshots import has_pickle_name, is_pickle
 from tracekit.trace import arrays, ascend, launches, merged_ranks
 from tracekit.trace.arrays import Array
-from tracekit.trace.decode import NO_TIME, Columns
+from tracekit.trace.decode import NO_TIME, Columns, Detail
 from tracekit.trace.helpers import cores
 from tracekit.trace.kinds import OUT_OF_MEMORY, Kind
 from tracekit.trace.limits import MOST_RANKS
@@ -67,7 +66,7 @@ def read_trace(
 def read_ranks(
     path: Location,
     *,
-    details: bool = False,
+    details: Detail = False,
     processes: int | None = None,
     progress: Progress | None = None,
 ) -> Iterator[Trace]:
@@ -85,7 +84,7 @@ def read_ranks(
 
 
 def _read_json(
-    path: Location, details: bool, processes: int | None, progress: Progress | None
+    path: Location, details: Detail, processes: int | None, progress: Progress | None
 ) -> Iterator[Trace]:
     file, wanted = merged_ranks.file_and_rank(str(path))
     metadata, sections = decode_file(
@@ -116,7 +115,7 @@ def _read_json(
 
 
 def _build(
-    path: str, merged: Merged, metadata: dict[str, Any], warnings: list[str], details: bool
+    path: str, merged: Merged, metadata: dict[str, Any], warnings: list[str], details: Detail
 ) -> Trace:
     def warn(noun: str, what: str, names: Array) -> None:
         which = commonest(merged.names[name] for name in names.tolist())
@@ -145,7 +144,7 @@ def _build(
     if np.abs(host["sequence"]).max(initial=0) < _SMALL_SEQUENCE:
         host["sequence"] = host["sequence"].astype(np.int32)
     host_events = _table(HostEvents, host)
-    vars(host_events)["last"] = last
+    host_events.__dict__["last"] = last
     device["operator"] = arrays.at(host_events.operator, device["launch"], -1)
     devices = _sort_memory(memory, merged.names)
     distributed = _typed(metadata, "distributedInfo", dict) or {}
@@ -180,7 +179,10 @@ def _build(
 def _drop_uncategorised(merged: Merged, warn: Warn) -> None:
     """Another maker's device rows would pass for operators."""
     host = merged.tables["host"]
-    if merged.uncategorised and (rows := np.isin(host["track"], merged.uncategorised)).any():
+    uncategorised = np.zeros(len(merged.tracks), bool)
+    uncategorised[merged.uncategorised] = True
+    if uncategorised[arrays.distinct(host["track"])].any():
+        rows = uncategorised.take(host["track"])
         what = "had no category, in a layout that is unknown here: left out, with any device time"
         warn("span", what, take_out(host, rows)["name"])
 
@@ -202,7 +204,7 @@ def _unknown_categories(merged: Merged) -> list[str]:
 
 
 def _table(kind: type[_Table], columns: Columns) -> _Table:
-    return kind(**{column.name: columns[column.name] for column in fields(kind)})
+    return kind(*(columns[name] for name in kind.__struct_fields__))
 
 
 def _text_warnings(metadata: Metadata, sections: list[Decoded]) -> list[str]:
@@ -257,6 +259,9 @@ def _shift_to_origin(merged: Merged) -> int:
 
 def _sort_memory(memory: Columns, names: list[str]) -> list[str]:
     """Order the events, give them `device` and `failed` columns, and return the devices' names."""
+    if not len(memory["start"]):
+        memory["device"], memory["failed"] = np.zeros(0, np.int64), np.zeros(0, bool)
+        return []
     types = np.where(memory["device_type"] == 6, 1, memory["device_type"])
     key = arrays.combine(types, np.where(types == 0, 0, memory["device_id"]))
     _, first, memory["device"] = np.unique(key, return_index=True, return_inverse=True)
@@ -286,7 +291,7 @@ def _flows(points: Columns, host: HostEvents) -> tuple[Array, Array]:
     found = arrays.latest_before(
         host.track[numbered], host.start[numbered], points["track"][both], time[both]
     )
-    forward, backward = np.split(arrays.at(numbered, found, -1), 2)
+    forward, backward = arrays.at(numbered, found, -1).reshape(2, -1)
     linked = (forward >= 0) & (backward >= 0)
     return forward[linked], backward[linked]
 

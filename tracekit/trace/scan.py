@@ -8,10 +8,10 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from tracekit.errors import FileError, NotATraceError
 from tracekit.store.files import Location
@@ -41,12 +41,11 @@ Consume = Callable[[bytes], None]
 """Takes a JSON array of events. Raises DecodeError or UnicodeError, with no effect, if invalid."""
 
 
-@dataclass
-class Metadata:
+class Metadata(Struct):
     """The keys beside the events. `unreadable` names those left out; "" stands for many."""
 
-    values: dict[str, Any] = field(default_factory=dict)
-    unreadable: list[str] = field(default_factory=list)
+    values: dict[str, Any] = {}
+    unreadable: list[str] = []
     bare_array: bool = False
 
     def add(self, text: bytes) -> None:
@@ -55,8 +54,7 @@ class Metadata:
         self.unreadable += left_out
 
 
-@dataclass
-class Scanned:
+class Scanned(Struct):
     """A section of the event array. The last one is `finished`, and has the text after it."""
 
     start: int

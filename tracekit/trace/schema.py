@@ -66,7 +66,8 @@ class Schema:
         ]
         whole = [*place, ("dur", float, math.nan), ("args", args, args())]
         instant = [*place, ("args", MemoryArgs, MemoryArgs())]
-        flow = [*(entry for entry in place if entry[0] != "name"), ("id", int | str, 0)]
+        # Fields are found soonest in the order in which they are written.
+        flow = [("id", int | str, 0), *place[2:], place[0]]
         self.time = time
         self.span = _event("X", whole)
         self.instants = (_event("i", instant), _event("I", instant))

@@ -3,12 +3,13 @@
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache, partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
+from msgspec import Struct, structs
 
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array
@@ -19,10 +20,12 @@ if TYPE_CHECKING:
     from tracekit.trace.snapshot.history import Snapshot
 
 _LAST_LETTER = "\U0010ffff"
+# Comparing a column with so many names in turn is quicker than looking each row up.
+_FEW_NAMES = 3
+_Test = str | Callable[[str], Any] | None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Table:
+class Table(Struct, frozen=True, eq=False, dict=True):
     """Columns of equal length. `name` and `track` index `Trace.names` and `Trace.tracks`."""
 
     name: Array
@@ -30,7 +33,7 @@ class Table:
     start: Array
 
     def __post_init__(self) -> None:
-        for column in self.columns().values():
+        for column in structs.astuple(self):
             column.setflags(write=False)
 
     def __len__(self) -> int:
@@ -40,12 +43,25 @@ class Table:
     def distinct_names(self) -> Array:
         return arrays.distinct(self.name)
 
+    def has_name(self, names: list[int]) -> Array:
+        """Which rows have one of these names."""
+        if not names:
+            return np.zeros(len(self.name), bool)
+        if len(names) > _FEW_NAMES:
+            chosen = np.zeros(self.distinct_names[-1] + 1, bool)
+            chosen[names] = True
+            return chosen.take(self.name)
+        first, *others = names
+        rows: Array = self.name == first
+        for name in others:
+            rows |= self.name == name
+        return rows
+
     def columns(self) -> dict[str, Array]:
-        return {column.name: getattr(self, column.name) for column in fields(self)}
+        return structs.asdict(self)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Spans(Table):
+class Spans(Table, frozen=True):
     """Nested spans, ordered by track and start so that a row's descendants follow it."""
 
     end: Array
@@ -64,23 +80,33 @@ class Spans(Table):
     @property
     def outside_children(self) -> Array:
         """Each span's duration less its children's."""
-        own = self.duration
-        own -= arrays.sum_by(self.parent + 1, own, len(self) + 1)[1:]
-        return own
+        own = np.zeros(len(self) + 1, np.int64)  # The last is for the rows with no parent.
+        for block in arrays.blocks(len(self)):
+            duration = self.end[block] - self.start[block]
+            own[block] += duration
+            np.subtract.at(own, self.parent[block].astype(np.intp), duration)
+        return own[:-1]
 
     def within(self, wanted: Array) -> Array:
         """Which rows are wanted or lie inside one that is."""
-        reach = np.maximum.accumulate(np.where(wanted, self.last, -1))
-        inside: Array = reach >= np.arange(len(self), dtype=np.int32)
-        return inside
+        rows = self.outermost(wanted)
+        if not len(rows):
+            return np.zeros(len(self), bool)
+        # The rows fall into runs that lie outside and inside in turn.
+        edges = np.zeros(2 * len(rows) + 2, np.int64)
+        edges[1:-1:2], edges[2:-1:2], edges[-1] = rows, self.last.take(rows) + 1, len(self)
+        is_inside = np.zeros(len(edges) - 1, bool)
+        is_inside[1::2] = True
+        return is_inside.repeat(edges[1:] - edges[:-1])
 
     def outermost(self, wanted: Array) -> Array:
         """The wanted rows that lie inside no other wanted row."""
         rows = wanted.nonzero()[0]
         if len(rows) < 2:
             return rows
-        reach = np.maximum.accumulate(self.last[rows])
-        return rows[rows > np.concatenate([[-1], reach[:-1]])]
+        is_outermost = np.ones(len(rows), bool)
+        is_outermost[1:] = rows[1:] > np.maximum.accumulate(self.last.take(rows[:-1]))
+        return rows[is_outermost]
 
     def containing(self, track: Array, time: Array) -> Array:
         """The innermost span that is open on each track at each time."""
@@ -90,16 +116,14 @@ class Spans(Table):
             asked = track == one
             begun = np.searchsorted(self.start[first:after], time[asked], "right")
             rows[asked] = np.where(begun > 0, first + begun - 1, -1)
-        end = np.append(self.end, np.iinfo(np.int64).max)
-        closed = np.flatnonzero(end[rows] <= time)
+        closed = np.flatnonzero(arrays.at(self.end, rows, arrays.NEVER) <= time)
         while len(closed):
             rows[closed] = self.parent[rows[closed]]
-            closed = closed[end[rows[closed]] <= time[closed]]
+            closed = closed[(rows[closed] >= 0) & (self.end[rows[closed]] <= time[closed])]
         return rows
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class HostEvents(Spans):
+class HostEvents(Spans, frozen=True):
     """Steps, annotations, operators and runtime calls.
 
     `detached` spans are asynchronous: they come last, with no parent, children or self time.
@@ -119,7 +143,8 @@ class HostEvents(Spans):
     def new_self_time(self) -> Array:
         """A copy to change, which is not kept."""
         own = self.outside_children
-        own[self.detached | (own < 0)] = 0
+        np.maximum(own, 0, out=own)
+        own[self.detached] = 0
         return own
 
     @cached_property
@@ -129,12 +154,11 @@ class HostEvents(Spans):
 
     def containing(self, track: Array, time: Array) -> Array:
         attached = slice(len(self) - int(self.detached.sum()))
-        columns = {column.name: getattr(self, column.name)[attached] for column in fields(Spans)}
+        columns = {name: getattr(self, name)[attached] for name in Spans.__struct_fields__}
         return Spans(**columns).containing(track, time)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class DeviceEvents(Table):
+class DeviceEvents(Table, frozen=True):
     """Kernels, copies and memsets, by stream and start. `launch` and `operator` are host rows."""
 
     end: Array
@@ -149,8 +173,7 @@ class DeviceEvents(Table):
         return duration
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Markers(Table):
+class Markers(Table, frozen=True):
     """Spans that are no work, by track and start: waits, annotations' device twins, overhead.
 
     `launch` is the host row of the call that a wait belongs to. A wait for a CUDA event has the
@@ -164,8 +187,7 @@ class Markers(Table):
     wait_launch: Array
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class MemoryEvents(Table):
+class MemoryEvents(Table, frozen=True):
     """Allocations and frees by device and time. `device` indexes `Trace.memory_devices`.
 
     `allocated` and `reserved` are the allocator's totals after the event, -1 where not written.
@@ -200,8 +222,7 @@ class Details(Sequence[dict[str, Any]]):
         return found
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Grafted:
+class Grafted(Struct, frozen=True, eq=False):
     """The host `rows` that are copies of captured operators, inside the launch of a CUDA graph.
 
     They last no time, so their phase and module are told here: `chain` indexes `module_chains`.
@@ -217,7 +238,7 @@ class Grafted:
     written_down: Array
 
 
-class Gpu(msgspec.Struct, frozen=True):
+class Gpu(Struct, frozen=True):
     """A device as the trace describes it. `capability` is such as (9, 0)."""
 
     name: str | None
@@ -225,8 +246,7 @@ class Gpu(msgspec.Struct, frozen=True):
     capability: tuple[int, int] | None
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Trace:
+class Trace(Struct, frozen=True, eq=False, kw_only=True, dict=True):
     """One process's events.
 
     `tracks` holds (process, thread) for the host and (device, stream) for device work. `frames`
@@ -255,7 +275,7 @@ class Trace:
     gpus: dict[int, Gpu]
     asked_for_memory: bool
     line_log: Any = None  # What tracekit's recorder noted of the user's lines, as it is written.
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = []
     snapshot: "Snapshot | None" = None
     grafted: Grafted | None = None
 
@@ -292,51 +312,41 @@ class Trace:
         return found
 
     def named(
-        self,
-        table: Table,
-        test: str | Callable[[str], Any] | None = None,
-        *,
-        starting: str | tuple[str, ...] = "",
+        self, table: Table, test: _Test = None, *, starting: str | tuple[str, ...] = ""
     ) -> Array:
         """Which rows have a name that starts so, and that the test or regular expression accepts.
 
         Names are sorted, so a prefix narrows the search without looking at each.
         """
-        passes = test
-        if isinstance(test, str):
-            passes = (
-                partial(_in_kernel_name, test) if table is self.device else re.compile(test).search
-            )
-        chosen, used = None, self._used_names(table)
-        for prefix in (starting,) if isinstance(starting, str) else starting:
-            first = bisect_left(used, prefix)
-            after = bisect_left(used, prefix + _LAST_LETTER, first)
-            found = table.distinct_names[first:after]
-            if len(found) and callable(passes):
-                found = found[np.fromiter(map(bool, map(passes, used[first:after])), bool)]
-            if len(found):
-                chosen = np.zeros(len(self.names), bool) if chosen is None else chosen
-                chosen[found] = True
-        return np.zeros(len(table), bool) if chosen is None else chosen.take(table.name)
+        return table.has_name(self._names_in(table, test, starting))
 
     def api_calls(self, pattern: str) -> Array:
         """Which host rows are named as a device API's call is, with a match of the pattern."""
-        search = re.compile(pattern).search
-        chosen = np.zeros(len(self.names), bool)
-        chosen[[number for number, name in self._api_names if search(name)]] = True
-        return chosen.take(self.host.name) if chosen.any() else np.zeros(len(self.host), bool)
+        return self.host.has_name(
+            [n for n in self._api_names if _has_match(pattern, self.names[n])]
+        )
+
+    def _names_in(self, table: Table, test: _Test, starting: str | tuple[str, ...]) -> list[int]:
+        if isinstance(test, str):
+            test = partial(_has_match, test) if table is self.device else re.compile(test).search
+        used, found = self._used_names(table), list[int]()
+        for prefix in (starting,) if isinstance(starting, str) else starting:
+            first = bisect_left(used, prefix)
+            if first < len(used) and used[first].startswith(prefix):
+                after = bisect_left(used, prefix + _LAST_LETTER, first)
+                numbers = table.distinct_names.data[first:after]
+                found += compress(numbers, map(test, used[first:after])) if test else numbers
+        return found
 
     @cached_property
-    def _api_names(self) -> list[tuple[int, str]]:
+    def _api_names(self) -> list[int]:
         """Operators can start with the same letters, but have a namespace."""
-        rows = self.named(self.host, lambda name: "::" not in name, starting=RUNTIME_PREFIXES)
-        numbers = arrays.distinct(self.host.name[rows]).tolist()
-        return [(number, self.names[number]) for number in numbers]
+        return self._names_in(self.host, lambda name: "::" not in name, RUNTIME_PREFIXES)
 
     def _used_names(self, table: Table) -> list[str]:
-        if table not in self._names_of:
-            self._names_of[table] = [self.names[name] for name in table.distinct_names.tolist()]
-        return self._names_of[table]
+        if (used := self._names_of.get(table)) is None:
+            used = self._names_of[table] = [self.names[n] for n in table.distinct_names.tolist()]
+        return used
 
     @cached_property
     def _names_of(self) -> dict[Table, list[str]]:
@@ -344,6 +354,6 @@ class Trace:
 
 
 @lru_cache(maxsize=1 << 14)
-def _in_kernel_name(pattern: str, name: str) -> bool:
-    """Kernels' names are long, and the same in file after file."""
+def _has_match(pattern: str, name: str) -> bool:
+    """Kernels' long names, and those of runtime calls, are the same in file after file."""
     return bool(re.search(pattern, name))

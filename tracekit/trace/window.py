@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedIOBase
 from typing import BinaryIO, cast
 
 from isal import igzip
@@ -19,6 +20,8 @@ CUT_SHORT = (
     "copy or record it again."
 )
 _GZIP_MAGIC = b"\x1f\x8b"
+_LEAST_READ = 1 << 16
+_MOST_READ = 1 << 22
 
 
 class Window:
@@ -32,23 +35,17 @@ class Window:
         self._refuse_past_limit(self.size_estimate)
         file.seek(0)
         self._file = file
-        self._stream = cast(BinaryIO, igzip.IGzipFile(fileobj=file)) if self.packed else file
-        self._held = bytearray()
-        self.start = 0
+        self._stream = cast(BufferedIOBase, igzip.IGzipFile(fileobj=file) if self.packed else file)
+        self._buffer = bytearray()  # It is read into again and again, and only ever grows.
+        self.start = self.end = 0
         if reason := container_by_content(self.take(0, OPENING_BYTES)):
             raise FileError(path, reason)
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self._held)
 
     def fill(self, position: int) -> bool:
         """Read on until `position`, and say whether the text reaches that far."""
         while self.end < position:
-            more = self._stream.read(min(max(position - self.end, 1 << 16), 1 << 22))
-            if not more:
+            if not self._read(min(max(position - self.end, _LEAST_READ), _MOST_READ)):
                 return False
-            self._held += more
             self._refuse_past_limit(self.end)
             ratio = self.end / max(self._file.tell(), 1)
             if self.end > limits.PACKING_RATIO_FLOOR and ratio > limits.PACKING_RATIO:
@@ -59,28 +56,44 @@ class Window:
                 )
         return True
 
+    def _read(self, size: int) -> int:
+        """A small file gets a small buffer, however much is asked for."""
+        held = self.end - self.start
+        size = min(size, max(self.size_estimate - self.end, self.end, _LEAST_READ))
+        if (lacking := held + size - len(self._buffer)) > 0:
+            self._buffer += bytes(lacking)
+        with memoryview(self._buffer)[held : held + size] as room:
+            count = self._stream.readinto(room)
+        self.end += count
+        return count
+
     def move_to(self, position: int) -> None:
         """Let go of everything before `position`."""
         if position > self.end:
             self._stream.seek(position)
-        del self._held[: position - self.start]
+            self.end = position
+        elif position > self.start:
+            self._buffer[: self.end - position] = self.take(position, self.end)
         self.start = position
 
     def take(self, start: int, end: int) -> bytes:
         self.fill(end)
-        return bytes(memoryview(self._held)[start - self.start : end - self.start])
+        return bytes(self._view(start, end))
 
     def bracketed(self, start: int, end: int) -> bytes:
-        return b"".join((b"[", memoryview(self._held)[start - self.start : end - self.start], b"]"))
+        return b"".join((b"[", self._view(start, end), b"]"))
+
+    def _view(self, start: int, end: int) -> memoryview:
+        return memoryview(self._buffer)[start - self.start : min(end, self.end) - self.start]
 
     def find(self, pattern: re.Pattern[bytes], start: int, reach: int) -> tuple[int, int] | None:
         """The span of the first match after `start`, if there is one within about `reach` bytes."""
         length = 1 << 12
         while True:
             more = self.fill(start + length)
-            found = pattern.search(self._held, start - self.start)
+            found = pattern.search(self._buffer, start - self.start, self.end - self.start)
             # A match that touches the edge might turn out longer, or not to be one.
-            if found and (found.end() < len(self._held) or not more):
+            if found and (found.end() + self.start < self.end or not more):
                 return found.start() + self.start, found.end() + self.start
             if not more or length >= reach:
                 return None

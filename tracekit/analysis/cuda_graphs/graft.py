@@ -4,10 +4,11 @@ The copies take no time, so nothing about the host changes, and every analysis o
 shapes and modules then sees a graph's kernels as it sees any others.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from tracekit.analysis.cuda_graphs.capture import Caller, Node
 from tracekit.trace.arrays import Array, at

@@ -1,13 +1,13 @@
 """When each thread came to which place in the user's code, from a recording or from stacks."""
 
 import re
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
-from tracekit.analysis.lines.files import is_own, is_well_known, shared_names
 from tracekit.store.lines import LineLog
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at
@@ -29,8 +29,7 @@ class Site(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-@dataclass(frozen=True)
-class Moves:
+class Moves(Struct, frozen=True):
     """A place is one of `sites` as reached from the earlier place in `callers`. -1 is none.
 
     The moves are ordered by `track` and `time`. With `by_function` they come from stacks.
@@ -43,7 +42,7 @@ class Moves:
     time: Array
     place: Array
     by_function: bool = False
-    kernels: dict[int, tuple[str, float]] = field(default_factory=dict)
+    kernels: dict[int, tuple[str, float]] = {}
 
     def place_at(self, track: Array, time: Array) -> Array:
         return at(self.place, self.latest(track, time), -1)
@@ -60,7 +59,7 @@ class Moves:
 
 def find_moves(trace: Trace) -> Moves | None:
     if trace.line_log is None:
-        return _from_stacks(trace)
+        return _from_stacks(trace) if len(trace.frames) else None
     try:
         return _from_log(trace, msgspec.convert(trace.line_log, LineLog))
     except (ValueError, IndexError, OverflowError):
@@ -106,6 +105,8 @@ def _date_samples(time: Array, place: Array, sampled: Array, operators: Array) -
 
 
 def _from_stacks(trace: Trace) -> Moves | None:
+    from tracekit.analysis.lines.files import is_own, is_well_known, shared_names
+
     frames, found = trace.frames, {}
     for name in frames.distinct_names.tolist():
         parts = _FRAME.fullmatch(trace.names[name])

@@ -1,8 +1,7 @@
 """Reads a snapshot into an event table that has memory events alone."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from tracekit.errors import FileError
 from tracekit.store.files import Location
