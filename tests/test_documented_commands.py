@@ -14,6 +14,7 @@ from itertools import groupby, pairwise
 
 import pytest
 
+from tests import warm
 from tests.conftest import ROOT
 from tests.ranks.jobs import write_job
 from tests.snapshots.dumps import fragmented
@@ -70,12 +71,6 @@ LAUNCHERS = {
     "--local-addr=127.0.0.1",
     "accelerate launch": "accelerate.commands.launch --cpu",
 }
-# torchrun looks for a GPU, after which its ranks could not be forked from it.
-LAUNCH = """
-import runpy, sys, torch
-torch.accelerator.is_available = lambda: False
-runpy.run_module(sys.argv.pop(1), run_name="__main__")
-"""
 SHOWN_TO_BE_REFUSED = {"tracekit summarize -o *.json": "is a trace"}
 
 
@@ -187,7 +182,7 @@ def python_arguments(words):
         if launch.startswith(program):
             if not find_spec(module.partition(".")[0]):
                 pytest.skip(f"needs {program}")
-            return ["-c", LAUNCH, *launch.replace(program, module).split(), "tracekit", name, *rest]
+            return [*warm.LAUNCH, *launch.replace(program, module).split(), "tracekit", name, *rest]
     assert not launch, f"This test does not know how to run `{launch}`."
     return ["-m", "tracekit", name, *rest]
 

@@ -26,7 +26,7 @@ def pip(*args):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_works(tmp_path, origin):
+def test_an_installed_copy_works(tmp_path, origin, warm_run):
     if origin == "wheel":
         pip("wheel", ROOT, "--wheel-dir", tmp_path)
         (package,) = tmp_path.glob("torch_tracekit-*.whl")
@@ -41,7 +41,7 @@ def test_an_installed_copy_works(tmp_path, origin):
     def tracekit(*args):
         environment = os.environ | {"PYTHONPATH": str(installed)}
         command = [sys.executable, installed / "bin" / "tracekit", *args]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
+        result = warm_run(command, cwd=tmp_path, env=environment, capture_output=True)
         assert result.returncode == 0, result.stderr.decode()
         return result.stdout.decode()
 

@@ -1,8 +1,8 @@
 """Python processes that begin with torch loaded, which saves each of them some three seconds.
 
-A server imports torch and runs commands. Wherever it, or a process under it, would start this
-Python on tracekit, the child runs the command's code in place of `exec`. It is still a real child,
-with its own files, session and variables, and it imports tracekit afresh.
+A server imports torch and runs commands. Wherever it would start this Python, or a process under it
+would start one of tracekit's, the child runs the command's code in place of `exec`. It is still a
+real child, with its own files, session and variables, and it imports tracekit afresh.
 """
 
 import atexit
@@ -22,6 +22,12 @@ from importlib import import_module
 from pathlib import Path
 
 THREADS = os.environ.get("OMP_NUM_THREADS")  # Torch reads this as it is imported.
+# In place of `-m`, for torchrun. It looks for a GPU, after which no rank could be forked from it.
+LAUNCH = [
+    "-c",
+    "import runpy, sys, torch; torch.accelerator.is_available = lambda: False; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__')",
+]
 real_execvp = os.execvp
 
 
@@ -66,7 +72,7 @@ def can_skip_exec(command, variables):
         sys.platform == "linux"
         and command[0] == sys.executable
         and (command[1] in ("-c", "-m", "-u") or not str(command[1]).startswith("-"))
-        and any("tracekit" in str(word) for word in command[1:])
+        and (os.getpid() == SERVER or any("tracekit" in str(word) for word in command[1:]))
         and variables.get("OMP_NUM_THREADS") == THREADS
     )
 
@@ -166,6 +172,7 @@ def serve():
 
 
 if __name__ == "__main__":
+    SERVER = os.getpid()
     del sys.path[0]
     LIBRARIES = [folder for folder in sys.path if folder not in python_path()]
     serve()

@@ -133,9 +133,9 @@ NEEDS = {"generate": "transformers", "trainer": "accelerate"}
 NEEDS |= {"accelerate": "accelerate", "lightning": "lightning"}
 
 
-def python(*arguments, cwd):
+def python(*arguments, cwd, run=subprocess.run):
     variables = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
+    done = run(
         [sys.executable, *arguments],
         cwd=cwd,
         env=variables,
@@ -148,11 +148,13 @@ def python(*arguments, cwd):
 
 
 @pytest.fixture(scope="module")
-def loops(tmp_path_factory):
+def loops(tmp_path_factory, warm_run):
     folder = tmp_path_factory.mktemp("loops")
     script = stored.write(folder, "loops.py", LOOPS)
     names = [n for n in MODEL_CALLS_A_STEP if importlib.util.find_spec(NEEDS.get(n, "torch"))]
-    outputs = [python(script, how, *names, cwd=folder).stdout for how in ("record", "plain")]
+    outputs = [
+        python(script, how, *names, cwd=folder, run=warm_run).stdout for how in ("record", "plain")
+    ]
     return folder, [dict(re.findall(r"result (\w+) (\w+)", text)) for text in outputs]
 
 

@@ -1,11 +1,11 @@
 """Two real ranks under torchrun, over loopback."""
 
 import os
-import subprocess
 import sys
 
 import pytest
 
+from tests import warm
 from tests.conftest import ROOT
 from tests.record import stored
 from tracekit.summary import summarize
@@ -43,18 +43,18 @@ TRAIN = """
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
+def job(tmp_path_factory, warm_run):
     folder = tmp_path_factory.mktemp("ranks")
     scripts = [
         stored.write(folder, "uneven.py", UNEVEN),
         ROOT / "scenarios" / "ddp.py",
         stored.write(folder, "train.py", TRAIN),
     ]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun = [sys.executable, *warm.LAUNCH, "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options = ["--device", "cpu", "--samples", "2", "--set", "width=8", "--set", "depth=1"]
     options += ["--set", "straggler=0,1", "--set", "delay_ms=200"]
-    result = subprocess.run(
+    result = warm_run(
         [*torchrun, *loopback, "-m", "tracekit", "record", *scripts, *options],
         cwd=folder,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
