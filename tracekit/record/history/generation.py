@@ -71,6 +71,11 @@ class Generating(Listener):
         """Whether the latest step was given what could be tokens."""
         return self._last is not None
 
+    @property
+    def holds_prefill(self) -> bool:
+        """The first decode step does too, since it waits for a GPU to finish the prefill."""
+        return self.is_sure and not (self.is_decoding and self._decoded > 1)
+
     def began(self, activity: Activity, source: Any, arguments: Arguments) -> None:
         if not self.awaits_step or activity is not Activity.MODEL:
             return

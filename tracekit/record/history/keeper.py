@@ -84,7 +84,7 @@ class History:
             # Both the time and the memory of a token grow with the text, as they should.
             self._levels.finds_slowdowns = False
             self._rises.forget()
-            is_ordinary &= generating.is_decoding
+            is_ordinary &= not generating.holds_prefill
         if (now := perf_counter_ns()) >= self._reading.due_ns:
             self._read_memory(step, now)
         self._curves.add(us, data_us, self._held)

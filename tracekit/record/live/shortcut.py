@@ -71,8 +71,7 @@ class PlainSteps(Shortcut):
 
     def _puts_off_a_token(self, generating: Generating) -> bool:
         generating.awaits_step = True
-        is_prefill = generating.is_sure and not generating.is_decoding
-        return not is_prefill and self._clock.puts_off()
+        return not generating.holds_prefill and self._clock.puts_off()
 
     def leave(self) -> None:
         self._plain_steps = 0
