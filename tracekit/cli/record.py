@@ -221,6 +221,8 @@ def _summarize(
     if not runs:
         return
     summary = summarize(runs, Options(details=False))
+    # Each failure has been told as it happened.
+    summary.notes = [str(note) for note in summary.remarks if note.id != "cases-failed"]
     board = ("tensorboard", "--logdir", str(out))
     view = View(arguments=tuple(map(str, runs)), commands=(*commands, board))
     tell(text.problems(summary))
