@@ -6,6 +6,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from tests.build import Builder
 from tests.compare.runs import case, processes, run, trace
 from tracekit.cli import main
 
@@ -87,6 +88,23 @@ def test_formats(before, tmp_path):
         ("train", "slower"),
         ("'=new", "only after"),
     ]
+
+
+def test_a_module_is_named_by_more_than_its_position(tmp_path):
+    def recorded(us):
+        built = Builder()
+        built.step(0, 0, us + 20)
+        built.annotation("module: Sequential", 1, us + 10)
+        built.annotation("module: 2", 2, us + 2)
+        built.op("aten::mm", 3, us)
+        stored, _ = case(processes(us))
+        stored.classes = {"Sequential": "Sequential", "2": "Linear"}
+        return run(tmp_path / str(us), (stored, built))
+
+    sides = recorded(1000), recorded(2000)
+    assert "\nSequential.2 (Linear) " in compare(*sides).stdout
+    first = json.loads(compare(*sides, "--format=json").stdout)["cases"][0]["modules"][0]
+    assert (first["name"], first["parent"], first["kind"]) == ("2", "Sequential", "Linear")
 
 
 def test_of_many_cases_those_that_changed_are_explained(tmp_path):

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from msgspec.structs import asdict
+
 from tracekit.compare import statistics
 from tracekit.compare.changes import Reading, differences, time_changes
 from tracekit.compare.costs import Costs
 from tracekit.compare.lines import line_changes
 from tracekit.compare.loops import mismatch
 from tracekit.compare.memory import memory_changes
-from tracekit.compare.model import Basis, CaseComparison, CaseSide, Change
+from tracekit.compare.model import Basis, CaseComparison, CaseSide, Change, ModuleChange
 from tracekit.compare.shapes import drew_alike
 from tracekit.compare.sides import Measured
 from tracekit.compare.statistics import Estimate, Process
@@ -75,12 +77,18 @@ def compare_case(before: Measured, after: Measured, standard: Standard) -> CaseC
         notes=_notes(before, after, found, standard),
         phases=changes("phases"),
         lines=line_changes(before.costs, after.costs, readings("lines")),
-        modules=changes("modules"),
+        modules=_described(changes("modules"), before, after),
         operators=changes("operators"),
         kernels=changes("kernels"),
         memory=memory_changes(before.memory, after.memory, standard.confidence),
         memory_only=memory_only,
     )
+
+
+def _described(changes: list[Change], before: Measured, after: Measured) -> list[ModuleChange]:
+    """A module is described as it is afterwards, unless it has vanished."""
+    known = {m.path: {"parent": m.parent, "kind": m.kind} for m in before.modules + after.modules}
+    return [ModuleChange(**asdict(change), **known.get(change.name, {})) for change in changes]
 
 
 def _step_times(

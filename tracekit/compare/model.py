@@ -35,6 +35,13 @@ class LineChange(Change, kw_only=True):
     before_text: str | None
 
 
+class ModuleChange(Change, kw_only=True):
+    """`name` is its path, `parent` that of the module around it, and `kind` its class."""
+
+    parent: str | None = None
+    kind: str | None = None
+
+
 class MemoryPart(Struct):
     """What one role, such as `activations`, holds at the peak."""
 
@@ -99,7 +106,7 @@ class CaseComparison(Struct, kw_only=True):
     notes: list[str]
     phases: list[Change]
     lines: list[LineChange] = []
-    modules: list[Change]
+    modules: list[ModuleChange]
     operators: list[Change]
     kernels: list[Change]
     memory: list[MemoryChange]

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from tracekit.analysis.cuda_graphs.model import Graphs
+from tracekit.analysis.modules import Module
 from tracekit.compare.changes import describe_machine
 from tracekit.compare.costs import StepCosts, step_costs
 from tracekit.compare.loops import SeenLoop, trains
@@ -43,6 +44,7 @@ class Measured:
     machine: dict[str, str]
     warnings: list[str]
     graphs: Graphs | None = None
+    modules: list[Module] = field(default_factory=list)
 
 
 @dataclass
@@ -163,6 +165,7 @@ def _measure(analysed: Analysed, root: str) -> Measured:
         machine=describe_machine(summary.environment, summary.device.names),
         warnings=summary.warnings,
         graphs=summary.graphs,
+        modules=summary.modules,
     )
 
 

@@ -11,11 +11,13 @@ from tracekit.compare.model import (
     Gate,
     LineChange,
     MemoryChange,
+    ModuleChange,
 )
 from tracekit.compare.ranking import most_changed_first, surely_changed
 from tracekit.compare.statistics import ALLOWANCE
 from tracekit.report import units
 from tracekit.report.blocks import Block, Heading, Paragraph, as_markdown, table
+from tracekit.report.sections.operators import module_name
 from tracekit.wording import counted, duration, shortened, size
 
 ROWS = 5
@@ -190,6 +192,8 @@ def _changes(changes: list[Change], title: str, rows: int | None, clocks: bool) 
     shown = dict(zip(names, short_names(names) if title == "kernel" else names, strict=True))
 
     def name(change: Change) -> str:
+        if isinstance(change, ModuleChange):
+            return module_name(change.name, change.parent, change.kind)
         return shown[change.name]
 
     changed = [change for change in changes if change.delta_us or change.status != "changed"]

@@ -26,7 +26,7 @@ def critical_path(trace: TraceSummary, view: View) -> list[Block]:
             labels=2,
         )
 
-    named = {module.path: module_name(module) for module in trace.modules}
+    named = {m.path: module_name(m.path, m.parent, m.kind) for m in trace.modules}
     modules = [Part(named.get(p.name, p.name), p.kind, p.us) for p in path.by_module or ()]
     causes = [Part(name, "cause", us) for name, us in path.by_cause_us.items() if us]
     blocks: list[Block] = [

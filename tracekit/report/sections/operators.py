@@ -97,17 +97,15 @@ def _module_times(rows: Sequence[Module], clock: str) -> _Columns:
 
 def _in_tree(module: Module) -> str:
     name = module.path.removeprefix(f"{module.parent}.")
-    return "  " * min(module.depth, 12) + name + _kind(module)
+    return "  " * min(module.depth, 12) + name + _kind(module.path, module.kind)
 
 
-def _kind(module: Module) -> str:
+def _kind(path: str, kind: str | None) -> str:
     """A root is named by its class already."""
-    return f" ({module.kind})" if module.kind and not module.path.startswith(module.kind) else ""
+    return f" ({kind})" if kind and not path.startswith(kind) else ""
 
 
-def module_name(module: Module) -> str:
+def module_name(path: str, parent: str | None, kind: str | None) -> str:
     """The end of a long path says more than its start. A bare position says too little."""
-    path = (
-        f"{module.parent}.{module.path}" if module.path.isdigit() and module.parent else module.path
-    )
-    return (path if len(path) <= 44 else "…" + path[-43:]) + _kind(module)
+    name = f"{parent}.{path}" if path.isdigit() and parent else path
+    return (name if len(name) <= 44 else "…" + name[-43:]) + _kind(path, kind)
