@@ -64,7 +64,7 @@ def contents(folder):
 
 
 @pytest.fixture(scope="module")
-def across_revisions(cli, tmp_path_factory):
+def across_revisions(warm_cli, tmp_path_factory):
     """HEAD against a work tree whose package, on the path as if installed, has been edited."""
     project, outside = tmp_path_factory.mktemp("prójekt x"), tmp_path_factory.mktemp("outside")
     old = LAYERS.format(side="old", seconds=0.002, copies=1)
@@ -75,7 +75,7 @@ def across_revisions(cli, tmp_path_factory):
     paths = os.pathsep.join(map(str, [project / "lib", ROOT]))
     variables = {"LOG": outside / "log", "PYTHONPATH": paths, "TMPDIR": outside / "tmp"}
     options = ["--device=cpu", "--samples=4", "--warmups=1", "--steps=2", "--fail-above=10"]
-    result = cli(
+    result = warm_cli(
         *("compare", "HEAD:bench/model.py", "bench/model.py", *options, "--format=json"),
         code=3,
         cwd=project,
@@ -121,7 +121,7 @@ def test_a_failing_case_is_reported_and_the_others_go_on(across_revisions):
     assert "breaks failed" in document["gate"]["unjudged"][0]
 
 
-def test_an_unmodified_script_is_kept_and_compared_with_a_stored_trace(cli, tmp_path):
+def test_an_unmodified_script_is_kept_and_compared_with_a_stored_trace(warm_cli, tmp_path):
     loop = """
         import sys, torch
         model = torch.nn.Linear(2, 2)
@@ -129,7 +129,7 @@ def test_an_unmodified_script_is_kept_and_compared_with_a_stored_trace(cli, tmp_
             print("a step", model(torch.ones(2)).shape)
     """
     sides = trace().write(tmp_path / "old.json"), write(tmp_path, "loop.py", loop)
-    result = cli("compare", *sides, "--keep", tmp_path / "kept", "--format=json", "--", "50")
+    result = warm_cli("compare", *sides, "--keep", tmp_path / "kept", "--format=json", "--", "50")
     (case,) = json.loads(result.stdout)["cases"]
     assert (case["verdict"], len(case["after"]["process_us"])) == ("inconclusive", 1)
     assert [case["after"]["path"]] == [

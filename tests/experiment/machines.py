@@ -33,7 +33,7 @@ AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-group
 def denying(*calls):
     if os.uname().machine != "x86_64":
         pytest.skip("the filter has the numbers of x86-64")
-    return [sys.executable, "-I", "-S", "-c", _DENY, ",".join(str(_CALLS[c]) for c in calls)]
+    return [sys.executable, "-c", _DENY, ",".join(str(_CALLS[c]) for c in calls)]
 
 
 def docker():

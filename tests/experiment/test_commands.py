@@ -52,12 +52,16 @@ needs_the_extras = pytest.mark.skipif(
 )
 
 
-def tracekit(prefix, folder, *arguments, code=0, **options):
-    command = [*prefix, sys.executable, "-m", "tracekit", *map(str, arguments)]
-    options = {"input": "", "env": os.environ | {"HF_HUB_OFFLINE": "1"}} | options
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, **options)
-    assert done.returncode == code, done.stdout + done.stderr
-    return done
+@pytest.fixture
+def tracekit(warm_run):
+    def run(prefix, folder, *arguments, code=0, **options):
+        command = [*prefix, sys.executable, "-m", "tracekit", *map(str, arguments)]
+        options = {"input": "", "env": os.environ | {"HF_HUB_OFFLINE": "1"}} | options
+        done = warm_run(command, cwd=folder, capture_output=True, text=True, **options)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    return run
 
 
 @pytest.fixture
@@ -70,7 +74,7 @@ def project(tmp_path):
 
 
 @needs_the_extras
-def test_the_real_run_gets_all_the_input_and_the_files_as_they_were(project):
+def test_the_real_run_gets_all_the_input_and_the_files_as_they_were(tracekit, project):
     done = tracekit(machines.docker(), project, "record", "train.py", "--processes=2", input=ROWS)
     assert (done.stdout, done.stderr.count("rows 60")) == ("rows 60\n", 1)
     assert [path.name for path in (project / "out").iterdir()] == ["59"]
@@ -78,7 +82,7 @@ def test_the_real_run_gets_all_the_input_and_the_files_as_they_were(project):
 
 
 @needs_the_extras
-def test_compared_scripts_each_get_the_input_and_a_fresh_view(project):
+def test_compared_scripts_each_get_the_input_and_a_fresh_view(tracekit, project):
     before = state(project)
     arguments = ["train.py", "train.py", "--processes=1", "--tolerance=10000", "--format=json"]
     done = tracekit([], project, "compare", *arguments, input=ROWS)
@@ -115,7 +119,7 @@ FRAMEWORKS = """
 
 
 @needs_the_extras
-def test_stopping_early_spares_the_checkpoints_that_trainers_rotate(project, tmp_path):
+def test_stopping_early_spares_the_checkpoints_that_trainers_rotate(tracekit, project, tmp_path):
     (project / "out/checkpoint-0").mkdir()
     stored.write(project, "train.py", FRAMEWORKS)
     before = state(project)
@@ -124,7 +128,7 @@ def test_stopping_early_spares_the_checkpoints_that_trainers_rotate(project, tmp
     assert stored.case(stored.only_run(tmp_path) / "train")["timings"]
 
 
-def test_where_nothing_can_be_diverted_nothing_runs_unless_the_user_says(project):
+def test_where_nothing_can_be_diverted_nothing_runs_unless_the_user_says(tracekit, project):
     stored.write(project, "train.py", "open('best.pt', 'w').write('lost')")
     bare = machines.denying("unshare", "mount", "seccomp", "landlock")
     before = state(project)
@@ -140,7 +144,7 @@ def test_where_nothing_can_be_diverted_nothing_runs_unless_the_user_says(project
     assert (project / "best.pt").read_text() == "lost"
 
 
-def test_a_run_that_outgrows_overlays_starts_again_with_its_input(project):
+def test_a_run_that_outgrows_overlays_starts_again_with_its_input(tracekit, project):
     script = "import os; text = input(); open('/dev/shm/' + text, 'w').write('new'); print(text)"
     stored.write(project, "train.py", script)
     with tempfile.NamedTemporaryFile("w+", dir="/dev/shm") as file:
@@ -149,7 +153,14 @@ def test_a_run_that_outgrows_overlays_starts_again_with_its_input(project):
         assert (done.stdout, file.read()) == (f"{name}\n", "")
 
 
-def test_input_that_no_run_reads_is_left_for_the_shell(project):
+def test_a_step_that_never_comes_is_told_of_once(tracekit, project):
+    loop = "import torch\nmodel = torch.nn.Linear(1, 1)\nfor _ in range(9): model(torch.ones(1))"
+    stored.write(project, "train.py", loop)
+    done = tracekit([], project, "record", "train.py", "--from-step=99", code=1)
+    assert " ".join(done.stderr.split()).count("before the step given with --from-step") == 1
+
+
+def test_input_that_no_run_reads_is_left_for_the_shell(tracekit, project):
     stored.write(project, "train.py", "")
     then_cat = ["sh", "-c", '"$@"; cat', "sh"]
     done = tracekit(then_cat, project, "record", "train.py", "--processes=2", input="unread")
