@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import tracekit
@@ -64,25 +65,34 @@ def step_seconds(script, seconds):
 
 
 def measure(name, arguments):
-    """The reported speed-up, the pasted one, and how many further runs found no remedy."""
+    """The reported speed-up, the pasted one, the seconds that tuning took, and how many further
+    runs found no remedy."""
     script, original = f"{name}.py", f"{name}_original.py"
     for copy in (script, original):
         shutil.copy(SCRIPTS[name], copy)
     choices = {"budget": arguments.budget, "skip": arguments.skip}
-    found = tracekit.tune(script, **choices, progress=lambda text: print(text, file=sys.stderr))
+    began = time.monotonic()
+
+    def tell(text):
+        print(f"{time.monotonic() - began:5.1f} s  {text}", file=sys.stderr)
+
+    found = tracekit.tune(script, **choices, progress=tell)
     print(f"\n{script}\n{found!r}\n", flush=True)
     further = found.lower_precision
     reported = 1 / found.ratio / (further.ratio if further else 1)
     pasted = None
     if patch := (further or found).patch:
         subprocess.run(["git", "apply"], input=patch.encode(), check=True)
-        ratios = [
-            step_seconds(original, arguments.seconds) / step_seconds(script, arguments.seconds)
-            for _ in range(arguments.pairs)
-        ]
+        ratios, order = [], [original, script]
+        for _ in range(arguments.pairs):
+            steps = {one: step_seconds(one, arguments.seconds) for one in order}
+            tell(f"pasted: {steps[original] * 1e3:.1f} ms → {steps[script] * 1e3:.1f} ms")
+            ratios.append(steps[original] / steps[script])
+            order.reverse()
         pasted = statistics.median(ratios) if ratios else None
     again = [tracekit.tune(script, **choices) for _ in range(arguments.again)]
-    return reported, pasted, sum(not (run.patch or run.lower_precision) for run in again)
+    unchanged = sum(not (run.patch or run.lower_precision) for run in again)
+    return reported, pasted, found.seconds, unchanged
 
 
 def main():
@@ -99,11 +109,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         results = {name: measure(name, arguments) for name in arguments.names or SCRIPTS}
-    print("| script | reported | pasted | apart | no further remedy |\n| --- |" + " --: |" * 4)
-    for name, (reported, pasted, quiet) in results.items():
+    print("| script | reported | pasted | apart | tuned in | no further remedy |")
+    print("| --- |" + " --: |" * 5)
+    for name, (reported, pasted, seconds, unchanged) in results.items():
         check = f"{pasted:.2f}× | {pasted / reported - 1:+.0%}" if pasted else "- | -"
-        again = f"{quiet} of {arguments.again}" if arguments.again else "-"
-        print(f"| {name} | {reported:.2f}× | {check} | {again} |")
+        again = f"{unchanged} of {arguments.again}" if arguments.again else "-"
+        print(f"| {name} | {reported:.2f}× | {check} | {seconds:.0f} s | {again} |")
     print(f"\nGeometric mean: {statistics.geometric_mean(r[0] for r in results.values()):.2f}×")
 
 

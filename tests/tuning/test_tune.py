@@ -107,7 +107,7 @@ def test_a_slow_loader_is_mended_and_no_file_changes(folder):
 
     def interrupt_the_second_try(message):
         seen.append(message)
-        if seen.count("loader-workers: trying") == 2:
+        if sum(one.startswith("loader-workers: trying") for one in seen) == 2:
             raise KeyboardInterrupt
 
     found = tracekit.tune("train.py", device="cpu", progress=interrupt_the_second_try)

@@ -9,6 +9,7 @@ from tracekit.remedies.edits import Edit
 from tracekit.remedies.source import called_name
 from tracekit.remedies.survey import Loader
 from tracekit.remedies.unit import Proposal, Script, remedy, require
+from tracekit.wording import counted
 
 _PARAMETERS = (
     *("dataset", "batch_size", "shuffle", "sampler", "batch_sampler"),
@@ -32,12 +33,13 @@ def workers(script: Script) -> Iterator[Proposal]:
     counts = [count for count in _WORKER_COUNTS if count >= least]
     require(counts, "the loader has many workers already")
     for count in counts:
-        yield Proposal(_with_workers(script, count), goes_further=count != counts[0])
+        yield Proposal(_with_workers(script, count), count != counts[0], f"{count} workers")
     # Torch's threads wait for each other, so a worker on one's core can cost more than it gives.
     spare = max(script.survey.cores - counts[0], 1)
     if script.survey.device == "cpu" and script.survey.threads > spare:
         room = script.before_loop(f"torch.set_num_threads({spare})")
-        yield Proposal([*_with_workers(script, counts[0]), *room])
+        label = f"{counts[0]} workers and {counted(spare, 'thread')}"
+        yield Proposal([*_with_workers(script, counts[0]), *room], label=label)
 
 
 def _with_workers(script: Script, count: int) -> list[Edit]:

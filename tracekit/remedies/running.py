@@ -7,6 +7,7 @@ from tracekit.remedies.edits import Edit
 from tracekit.remedies.later_use import Region, call_of, updates_results
 from tracekit.remedies.source import Source, called_name, last_line
 from tracekit.remedies.unit import Proposal, Script, remedy, require
+from tracekit.wording import counted
 
 _CHECKPOINT_OPTIONS = {
     *("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug"),
@@ -61,11 +62,16 @@ def threads(script: Script) -> Iterator[Proposal]:
     cores, now = script.survey.cores, script.survey.threads
     require(script.survey.device == "cpu", "is for models on the CPU")
     require(max(cores, now) > 1, "there is one core")
+
+    def using(count: int, goes_further: bool) -> Proposal:
+        edits = script.before_loop(f"torch.set_num_threads({count})")
+        return Proposal(edits, goes_further, counted(count, "thread"))
+
     if now != cores:
-        yield Proposal(script.before_loop(f"torch.set_num_threads({cores})"))
+        yield using(cores, goes_further=False)
     fewer = first = min(now, cores) // 2
     while fewer:
-        yield Proposal(script.before_loop(f"torch.set_num_threads({fewer})"), fewer != first)
+        yield using(fewer, goes_further=fewer != first)
         fewer //= 2
 
 

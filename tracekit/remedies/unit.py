@@ -66,10 +66,14 @@ class Script:
 
 
 class Proposal(NamedTuple):
-    """One way to apply a remedy. One that `goes_further` is tried if the one before was kept."""
+    """One way to apply a remedy, which `label` tells from its others.
+
+    One that `goes_further` is tried if the one before was kept.
+    """
 
     edits: list[Edit]
     goes_further: bool = False
+    label: str = ""
 
 
 Propose = Callable[[Script], Iterable[Proposal]]

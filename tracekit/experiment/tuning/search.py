@@ -118,7 +118,7 @@ class Search:
             return True
         if time.monotonic() + _LOOKS[0] * 2 * self.best.seconds > bench.until:
             raise OutOfTimeError
-        self._tell(f"{remedy.id}: trying")
+        self._tell(f"{remedy.id}: trying {proposal.label}".rstrip())
         variant = bench.check(edits, remedy.compiles or self.best.compiles)
         variant.step_us = self.best.step_us
         if remedy.compiles and not variant.checked.report.compile_us:
