@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _OLDEST_GENERATION = 2
@@ -59,6 +60,19 @@ def run_statements(statements: Iterable[str]) -> None:
     if borrowed:
         del os.environ[_NVML_CHECK]
     flush_output()
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For imports whose remarks a fork would have kept to itself."""
+    kept = {stream: os.dup(stream) for stream in (1, 2)}
+    with Path(os.devnull).open("wb") as nowhere:
+        for stream in kept:
+            os.dup2(nowhere.fileno(), stream)
+    yield
+    for stream, copy in kept.items():
+        os.dup2(copy, stream)
+        os.close(copy)
 
 
 def flush_output() -> None:

@@ -15,7 +15,7 @@ import msgspec
 
 from tracekit.record.isolator import enter, prepare_entering
 from tracekit.record.messages import Exited, Job, Message, Started
-from tracekit.record.preloading import flush_output, preloading, run_statements
+from tracekit.record.preloading import flush_output, preloading, run_statements, silenced
 from tracekit.record.processes import end_with_parent, family, kill
 
 # Optimizers and the profiler import dynamo on first use, which takes half as long as torch.
@@ -68,7 +68,7 @@ def main() -> None:
             work(job)
         if job.ahead:
             os.environ.update(job.variables)
-            with preloading():
+            with preloading(), silenced():
                 run_statements(job.ahead)
         if job.entrance:
             prepare_entering(job.entrance)
