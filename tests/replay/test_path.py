@@ -73,7 +73,7 @@ def check_replay(file):
 def test_a_simulated_run_is_replayed_exactly_in_blocks_of_any_size(tmp_path, monkeypatch, program):
     file = run(program).trace.write(tmp_path / "trace.json")
     whole = summary_of(file)
-    monkeypatch.setattr("tracekit.analysis.replay.points._BLOCK", 37)
+    monkeypatch.setattr("tracekit.trace.arrays.BLOCK", 37)
     check_replay(file)
     assert summary_of(file) == whole
 

@@ -131,10 +131,6 @@ def _steps(events: Attribution, figures: list[_Figures]) -> list[Step]:
     ]
 
 
-def step_windows(events: Attribution) -> tuple[Array, Array]:
-    return events.step_windows
-
-
 def _times(events: Attribution, gpus: Gpus, start: Array, end: Array) -> Array:
     """The nanoseconds of `Breakdown`'s times, in its order, by GPU and by window."""
     communicating = events.kernel_class == KernelClass.COLLECTIVE

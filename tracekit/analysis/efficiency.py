@@ -1,15 +1,19 @@
 """Achieved FLOP/s and bytes/s, against the device's peaks."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from msgspec import Struct
 
 from tracekit.analysis.arithmetic.calls import ELEMENT_WISE
-from tracekit.analysis.arithmetic.counting import Counted
 from tracekit.analysis.attribution import microseconds
 from tracekit.analysis.hardware import Peaks, runs_tf32
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, sum_by
 from tracekit.trace.table import Trace
+
+if TYPE_CHECKING:
+    from tracekit.analysis.arithmetic.counting import Counted
 
 
 class Efficiency(Struct, rename={"kind": "class"}):
@@ -52,7 +56,7 @@ def only_model(gpus: list[str]) -> str:
     return gpus[0] if len(gpus) == 1 else ""
 
 
-def efficiency(trace: Trace, counted: Counted, gpus: list[str], peaks: Peaks) -> list[Efficiency]:
+def efficiency(trace: Trace, counted: "Counted", gpus: list[str], peaks: Peaks) -> list[Efficiency]:
     """Costliest first. Where there is device work, calls that launched none are left out."""
     rows, on_device, gpu = counted.rows, len(trace.device) > 0, only_model(gpus)
     time = launched(trace, rows, trace.device.duration) if on_device else trace.host.duration[rows]

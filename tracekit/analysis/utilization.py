@@ -1,11 +1,11 @@
 """A step's share of the peak FLOP/s, by the convention of model FLOPs utilization (MFU)."""
 
 from collections import Counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
 
-from tracekit.analysis.arithmetic.counting import COMPILED_REGION, Counted, passes
 from tracekit.analysis.attribution import DATA, OPTIMIZER, Attribution
 from tracekit.analysis.efficiency import only_model, tf32_time
 from tracekit.analysis.hardware import Peaks
@@ -14,6 +14,9 @@ from tracekit.analysis.module_tree import recomputed_operators as recomputed_ope
 from tracekit.analysis.timing import median
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at
+
+if TYPE_CHECKING:  # The formulas are imported only for a trace with shapes.
+    from tracekit.analysis.arithmetic.counting import Counted
 
 # Work of unknown size that takes less of the time than this cannot move the figure by more.
 _NEGLIGIBLE_SHARE = 0.02
@@ -38,7 +41,7 @@ class Utilization(Struct, kw_only=True):
 
 def utilization(
     events: Attribution,
-    counted: Counted,
+    counted: "Counted",
     gpus: list[str],
     peaks: Peaks,
     unprofiled_step_us: float | None = None,
@@ -47,6 +50,8 @@ def utilization(
     trace, steps = events.trace, events.steps
     if not steps.count:
         return None
+    from tracekit.analysis.arithmetic.counting import passes
+
     forward, backward = passes(events)
     step = steps.steady_at(trace.host.start[counted.rows])
     in_model = (forward | backward)[counted.rows] & (step >= 0)
@@ -83,7 +88,7 @@ def _gpu_numbers(events: Attribution) -> Array:
     return np.array(of_track, np.int64).take(events.trace.device.track)
 
 
-def _uncounted_share(events: Attribution, counted: Counted, in_model: Array) -> float:
+def _uncounted_share(events: Attribution, counted: "Counted", in_model: Array) -> float:
     """`in_model` selects from the counted rows."""
     host, device = events.trace.host, events.trace.device
     if not counted.is_unknown.any():
@@ -99,6 +104,8 @@ def _uncounted_share(events: Attribution, counted: Counted, in_model: Array) -> 
         part, whole = device.duration[unseen].sum(), device.duration[counts].sum()
     else:
         # On the CPU, compiled code leaves its products to torch's operators.
+        from tracekit.analysis.arithmetic.counting import COMPILED_REGION
+
         compiled = np.array([entry.name == COMPILED_REGION for entry in counted.distinct], bool)
         unknown[counted.rows[compiled[counted.place] | ~in_model]] = False
         part = host.duration[host.outermost(unknown)].sum()
@@ -106,7 +113,7 @@ def _uncounted_share(events: Attribution, counted: Counted, in_model: Array) -> 
     return float(part / whole) if whole else 0.0
 
 
-def _main_type(counted: Counted, macs: Array, on_tf32_kernels: Array) -> tuple[str | None, bool]:
+def _main_type(counted: "Counted", macs: Array, on_tf32_kernels: Array) -> tuple[str | None, bool]:
     """The type that did most of the MACs, and whether that was float32 rounded to TF32."""
     totals: Counter[tuple[str | None, bool]] = Counter()
     for tf32, rows in ((False, ~on_tf32_kernels), (True, on_tf32_kernels)):

@@ -83,14 +83,15 @@ class CriticalPath(Struct, kw_only=True):
 
 
 def critical_path(
-    replayer: Replayer, tree: ModuleTree | None, lines: LineMap | None
+    replayer: Replayer, tree: ModuleTree | None, lines: LineMap | None, *, parts: bool = True
 ) -> CriticalPath | None:
+    """Without `parts`, it is not split by operator, phase, module or line."""
     events, path = replayer.events, replayer.path()
     trace, host, totals = events.trace, events.trace.host, path.totals()
     if not totals.by_cause.any():
         return None
-    by_line = _by_line(path, lines) if lines else None
-    by_module = _by_module(path, totals, tree) if tree else None
+    by_line = _by_line(path, lines) if lines and parts else None
+    by_module = _by_module(path, totals, tree) if tree and parts else None
     unprofiled, (since, part) = replayer.unprofiled_path(), _steady_part(replayer)
     path = unprofiled or path
     steady = path.totals(since) if unprofiled or since else totals
@@ -112,8 +113,10 @@ def critical_path(
         bound_by=cause.label,
         sentence=sentence,
         top=top,
-        by_operator=split("operator", at(host.name, host.operator, -1), trace.names),
-        by_phase=split("phase", events.phase, events.phase_names),
+        by_operator=split("operator", at(host.name, host.operator, -1), trace.names)
+        if parts
+        else [],
+        by_phase=split("phase", events.phase, events.phase_names) if parts else [],
         by_module=by_module,
         by_line=by_line,
         inferred_waits=sum(replayer.graph.inferred_waits().values()),

@@ -101,6 +101,17 @@ def _kind(label: Label) -> Kind:
     return category
 
 
+def _spans_and_others(events: list[Any], span: type) -> tuple[list[Any], list[Any]]:
+    """Flows from launches to device work are many, and say no more than the correlation ids."""
+    spans, others = [], []
+    for event in events:
+        if type(event) is span:
+            spans.append(event)
+        elif event.cat != "ac2g":
+            others.append(event)
+    return spans, others
+
+
 def _column(values: list[Any], code: str = "q") -> Array:
     try:
         return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
@@ -145,7 +156,7 @@ class Decoder:
         self._with_details = details
         self._labels = _Labels()
         self._details: dict[bytes, int] = defaultdict(count().__next__)
-        self._tables: dict[str, dict[str, tuple[np.dtype[Any], bytearray]]] = defaultdict(dict)
+        self._tables: dict[str, dict[str, list[Array]]] = defaultdict(dict)
         self._unusable = 0
         self._titles: dict[tuple[int | str, int | str | None], str] = {}
         self._time: type = float
@@ -153,8 +164,8 @@ class Decoder:
 
     def consume(self, piece: bytes) -> None:
         events, used, unusable = self._decode(piece)
-        span, number = used.span, self._labels.number
-        spans: list[Any] = [e for e in events if type(e) is span]
+        number = self._labels.number
+        spans, others = _spans_and_others(events, used.span)
         label = self._labels.column([number[e.cat, e.name, e.pid, e.tid] for e in spans])
         table = _TABLE_OF_KIND.take(np.frombuffer(self._labels.kinds, np.uint8).take(label))
         present = [_TABLES[place] for place in distinct(table).tolist()]
@@ -167,8 +178,7 @@ class Decoder:
             rows = (table == _TABLES.index(name)).nonzero()[0]
             own = spans if len(present) == 1 else [spans[row] for row in rows.tolist()]
             self._add_spans(name, own, label.take(rows), used.time)
-        if len(spans) < len(events):
-            self._add_others([e for e in events if type(e) is not span and e.cat != "ac2g"], used)
+        self._add_others(others, used)
 
     def _add_others(self, others: list[Any], used: Schema) -> None:
         named = [e for e in others if type(e) in used.instants and e.name in _INSTANTS]
@@ -181,7 +191,7 @@ class Decoder:
 
     def finish(self) -> Part:
         tables = {
-            table: {name: np.frombuffer(data, dtype) for name, (dtype, data) in columns.items()}
+            table: {name: np.concatenate(columns.pop(name)) for name in list(columns)}
             for table, columns in self._tables.items()
         }
         return Part(
@@ -301,8 +311,5 @@ class Decoder:
             )
 
     def _append(self, table: str, columns: Columns) -> None:
-        stored = self._tables[table]
         for name, column in columns.items():
-            if name not in stored:
-                stored[name] = column.dtype, bytearray()
-            stored[name][1].extend(column.data)
+            self._tables[table].setdefault(name, []).append(column)

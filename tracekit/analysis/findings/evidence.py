@@ -1,7 +1,6 @@
 """What the rules look at, and what they return."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
@@ -9,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from tracekit.analysis.attribution import BACKWARD, Attribution, microseconds
-from tracekit.analysis.device import Device, step_windows
+from tracekit.analysis.device import Device
 from tracekit.analysis.findings.blame import Blame, of_change
 from tracekit.analysis.idle import Gaps
 from tracekit.analysis.lines.causes import LineMap
@@ -63,8 +62,7 @@ class Loss(Struct, frozen=True):
         return Loss(self.whole * factor, self.steady * factor)
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(Struct, frozen=True, dict=True):
     """Figures for a step are means over the steady steps and over the GPUs, as in the step table.
     A trace that marks no steps is one step. `variables` are of the recorded environment."""
 
@@ -90,7 +88,7 @@ class Evidence:
     def _device_windows(self) -> Intervals:
         """The steady steps' times on the device, then all the time after compiling."""
         steps = self.events.steps
-        start, end = step_windows(self.events) if len(steps) else (steps.start, steps.end)
+        start, end = self.events.step_windows if len(steps) else (steps.start, steps.end)
         since = start[steps.first] if steps.first else 0
         until = self.events.extent[1]
         return np.append(start[steps.steady], since), np.append(end[steps.steady], until)

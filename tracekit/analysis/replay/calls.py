@@ -4,7 +4,7 @@ import numpy as np
 
 from tracekit.analysis.gpus import Gpus
 from tracekit.analysis.idle import BLOCKING_CALL, SHORT_GAP_NS
-from tracekit.analysis.replay.links import Links, Reason, joined, links
+from tracekit.analysis.replay.links import NO_LINKS, Links, Reason, joined, links
 from tracekit.analysis.replay.points import among
 from tracekit.analysis.replay.streams import TOLERANCE_NS, Streams
 from tracekit.analysis.timing import median
@@ -75,6 +75,8 @@ def _returns(streams: Streams, calls: Array) -> Array:
 
 
 def _blocked(streams: Streams, work: Array, calls: Array, *, inferred: bool = False) -> Links:
+    if not len(work):
+        return NO_LINKS
     host = streams.trace.host
     work, calls = work[work >= 0], calls[work >= 0]
     possible = streams.end[work] <= host.end[calls] + TOLERANCE_NS
@@ -109,7 +111,7 @@ def _stated(streams: Streams, calls: Array) -> tuple[Links, Array]:
     """The links that `cuda_sync` events give, and which of the calls have one."""
     host, table = streams.trace.host, streams.trace.markers
     if not (table.kind == Kind.SYNC).any():
-        return _blocked(streams, calls[:0], calls[:0]), np.zeros(len(calls), bool)
+        return NO_LINKS, np.zeros(len(calls), bool)
     on_stream, on_event = (
         rows[among(table.launch[rows], calls)]
         for rows in (streams.markers("Stream Sync"), streams.markers("Event Sync"))
@@ -126,10 +128,10 @@ def _stated(streams: Streams, calls: Array) -> tuple[Links, Array]:
 
 def _guessed(streams: Streams, calls: Array) -> Links:
     """A bare call waits for the work launched last, and for whatever ended as it returned."""
+    if not len(calls):
+        return NO_LINKS
     host = streams.trace.host
     start, end = host.start[calls], host.end[calls]
-    if not len(calls):
-        return _blocked(streams, calls, calls)
     for_event = streams.trace.named(host, _FOR_EVENT)[calls]
     latest = streams.latest_launch(np.where(for_event, streams.latest_record(start), start))
     ended = streams.last_ended(end)
@@ -175,6 +177,8 @@ def queue_links(streams: Streams, gpus: Gpus) -> list[Links]:
         stalled = _stalled(depth, host.end[calls] - host.start[calls])
         limit = max(int(depth.max(initial=0)), 1 if stalled.any() else QUEUE_LIMIT)
         checked = np.arange(limit, len(rows), max(limit // _CHECKS_PER_QUEUE, 1))
+        if not (len(checked) or stalled.any()):
+            continue
         checked = checked[~stalled[checked]]
         work = at(done, np.append(checked - limit, finished[stalled] - 1), -1)
         calls = np.append(calls[checked], calls[stalled])

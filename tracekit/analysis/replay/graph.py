@@ -10,12 +10,12 @@ from tracekit.analysis.gpus import Gpus
 from tracekit.analysis.replay.calls import blocking_links, launch_links, queue_links
 from tracekit.analysis.replay.links import Links, Reason, joined, links
 from tracekit.analysis.replay.loader import loader_links
-from tracekit.analysis.replay.points import ORIGIN, Points, among, blocks
+from tracekit.analysis.replay.points import ORIGIN, Points, among
 from tracekit.analysis.replay.solver import Network
 from tracekit.analysis.replay.streams import Streams
 from tracekit.analysis.replay.threads import Threads
 from tracekit.analysis.timing import median
-from tracekit.trace.arrays import Array
+from tracekit.trace.arrays import Array, blocks
 
 # Drivers and devices pass work on in microseconds, and at worst in this time.
 LONGEST_LATENCY_NS = 200_000

@@ -56,6 +56,12 @@ def links(
     )
 
 
+NO_LINKS = links(Reason.START, np.zeros(0), np.zeros(0))
+
+
 def joined(parts: list[Links]) -> Links:
+    parts = [part for part in parts if len(part.source)]
+    if len(parts) < 2:
+        return parts[0] if parts else NO_LINKS
     columns = Links.__struct_fields__
     return Links(*(np.concatenate([getattr(part, name) for part in parts]) for name in columns))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tracekit.analysis.attribution import Attribution
-from tracekit.analysis.replay.links import Links, Reason, links
+from tracekit.analysis.replay.links import NO_LINKS, Links, Reason, links
 from tracekit.analysis.replay.points import Points
 from tracekit.trace.kinds import DATA_LOADER_PREFIX
 
@@ -21,8 +21,10 @@ def loader_links(events: Attribution, points: Points) -> Links:
     calls = np.flatnonzero(
         events.starting(f"{DATA_LOADER_PREFIX}#_MultiProcessing") & ~host.detached
     )
+    if not len(calls):
+        return NO_LINKS
     # Tensors that come from workers are rebuilt inside the call, or else pinned by another thread.
-    if len(calls) and not trace.named(trace.device, starting="Memcpy HtoD (Pinned").any():
+    if not trace.named(trace.device, starting="Memcpy HtoD (Pinned").any():
         calls = calls[host.last[calls] > calls]
     piece = points.enter[calls] + 1
     wait = points.time[piece] - points.time[piece - 1]

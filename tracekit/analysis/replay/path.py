@@ -8,9 +8,9 @@ from msgspec import Struct
 from tracekit.analysis.replay.causes import Cause
 from tracekit.analysis.replay.graph import Graph
 from tracekit.analysis.replay.links import Links, Reason
-from tracekit.analysis.replay.points import ORIGIN, blocks
+from tracekit.analysis.replay.points import ORIGIN
 from tracekit.analysis.replay.solver import Solution
-from tracekit.trace.arrays import Array, at
+from tracekit.trace.arrays import Array, at, blocks
 
 BEFORE_WORK = "(before device work)"
 NO_EVENT = "(no event)"

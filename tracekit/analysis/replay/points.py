@@ -1,19 +1,16 @@
 """The graph's nodes: the start and end of every event, in order along each thread and stream."""
 
-from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
-from tracekit.trace import arrays
-from tracekit.trace.arrays import Array, at
+from tracekit.trace.arrays import BLOCK, Array, at, blocks
 from tracekit.trace.kinds import Kind
 from tracekit.trace.table import Trace
 
 ORIGIN = 0
 GLOO_PREFIX = "gloo:"
 POINT_TO_POINT = r"(?i)send|recv"
-# Temporary arrays of this length stay in the cache, and add nothing to the peak of memory.
-_BLOCK = 1 << 15
 
 
 class Points:
@@ -60,8 +57,10 @@ class Points:
         closed = np.bincount(last + 1, minlength=count + 1)[:count]
         enter[:] = 1 + rows + np.cumsum(closed, out=closed)
         leave[:] = enter + 2 * (last - rows) + 1
-        self.time[enter], self.time[leave] = host.start[:count], host.end[:count]
-        self.owner[enter], self.owner[leave] = host.parent[:count], rows
+        for block in blocks(count):
+            enters, leaves = enter[block].astype(np.intp), leave[block].astype(np.intp)
+            self.time[enters], self.time[leaves] = host.start[block], host.end[block]
+            self.owner[enters], self.owner[leaves] = host.parent[block], rows[block]
         lanes = {
             track: slice(1 + 2 * own.start, 1 + 2 * own.stop)
             for track, own in _runs(host.track[:count]).items()
@@ -111,13 +110,9 @@ class Points:
         return lanes
 
 
-def blocks(stop: int, start: int = 0) -> Iterator[slice]:
-    return (slice(first, min(first + _BLOCK, stop)) for first in range(start, stop, _BLOCK))
-
-
 def among(rows: Array, wanted: Array) -> Array:
     """As `np.isin`, whose other method would first spend time on importing masked arrays."""
-    if len(rows) * len(wanted) <= _BLOCK:  # Setting a table up would take longer.
+    if len(rows) * len(wanted) <= BLOCK:  # Setting a table up would take longer.
         found: Array = (rows[:, None] == wanted).any(axis=1)
         return found
     return np.isin(rows, wanted, kind="table")
@@ -131,6 +126,5 @@ def of_owners(values: Array, owner: Array, out: Array) -> None:
 
 def _runs(track: Array) -> dict[int, slice]:
     """The rows of each track, in a table that is sorted by it."""
-    tracks = arrays.distinct(track)
-    edges = np.append(np.searchsorted(track, tracks), len(track)).tolist()
-    return {t: slice(a, b) for t, a, b in zip(tracks.tolist(), edges, edges[1:], strict=False)}
+    edges = [0, *((track[1:] != track[:-1]).nonzero()[0] + 1).tolist(), len(track)]
+    return {int(track[first]): slice(first, stop) for first, stop in pairwise(edges) if stop}

@@ -1,10 +1,12 @@
 """The order in which work was issued to each stream, and the waits of one stream for another."""
 
+from functools import cached_property
+
 import numpy as np
 
 from tracekit.analysis.attribution import Attribution
 from tracekit.analysis.idle import SHORT_GAP_NS
-from tracekit.analysis.replay.links import Links, Reason, joined, links
+from tracekit.analysis.replay.links import NO_LINKS, Links, Reason, joined, links
 from tracekit.analysis.replay.points import Points, among
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at
@@ -41,8 +43,10 @@ class Streams:
         launched = np.flatnonzero(trace.device.launch >= 0)
         self.in_order = launched[np.argsort(self.issued[launched], kind="stable")]
         self._issue_times = self.issued[self.in_order]
-        self.records = np.sort(trace.host.start[self.calls(_RECORD_CALL)])
-        self._waits = self._recorded_waits()
+
+    @cached_property
+    def records(self) -> Array:
+        return np.sort(self.trace.host.start[self.calls(_RECORD_CALL)])
 
     def calls(self, pattern: str) -> Array:
         """The outermost runtime calls with such a name."""
@@ -126,7 +130,8 @@ class Streams:
         named = self.trace.named(table, starting=name)
         return np.flatnonzero(named & (table.kind == Kind.SYNC) & (table.launch >= 0))
 
-    def _recorded_waits(self) -> tuple[Array, Array, Array, Array]:
+    @cached_property
+    def _waits(self) -> tuple[Array, Array, Array, Array]:
         """By stream and time: who waits and when, for which stream, as it was at what time."""
         table, rows = self.trace.markers, self.markers("Stream Wait Event")
         when = self.trace.host.start[table.launch[rows]]
@@ -135,6 +140,8 @@ class Streams:
 
     def wait_links(self) -> Links:
         """Those that the trace states, those that its calls suggest, and those that times show."""
+        if len(self.rows) < 2:
+            return NO_LINKS
         waiting, when, on, recorded = self._waits
         place, source = self.awaited(on, recorded)
         stated = self._wait(source, self.first_issued(waiting, when)[place], inferred=False)
@@ -143,6 +150,8 @@ class Streams:
 
     def _wait(self, source: Array, target: Array, *, inferred: bool) -> Links:
         """Only work that was issued first, and did end first, can have been waited for."""
+        if not len(source):
+            return NO_LINKS
         both = (source >= 0) & (target >= 0)
         source, target = source[both], target[both]
         first, then = self.issued[source], self.issued[target]
