@@ -8,11 +8,12 @@ import time
 import weakref
 
 import pytest
+import torch
 
 from tests.lines.planted import line_of
 from tracekit.record.lines.by_monitoring import MonitoringFollower
 from tracekit.record.lines.by_settrace import SettraceFollower
-from tracekit.record.lines.frames import running_frames
+from tracekit.record.lines.frames import frame_of
 from tracekit.record.lines.statements import Statements
 from tracekit.record.lines.trail import OwnFiles
 
@@ -174,8 +175,19 @@ def test_a_file_that_was_edited_while_it_ran_has_no_text(tmp_path):
     assert Statements.of(str(script), [code], since=0).text(1) is None
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="no collection starts inside a C call")
-def test_no_collection_can_start_while_the_threads_frames_are_read(monkeypatch):
-    monkeypatch.setattr(sys, "_current_frames", gc.isenabled)
-    assert running_frames() is False
-    assert gc.isenabled()
+def test_a_sampled_frame_is_read_with_the_collector_off_and_keeps_no_tensor(monkeypatch):
+    collecting, current_frames = [], sys._current_frames
+
+    def read():
+        collecting.append(gc.isenabled())
+        return current_frames()
+
+    def forward(tensor):
+        return weakref.ref(tensor), frame_of(threading.get_ident()), sys._getframe().f_lineno
+
+    tensor, frame, line = forward(torch.ones(1))
+    assert tensor() is None
+    assert (frame.f_back.f_code, frame.f_back.f_lineno) == (forward.__code__, line)
+    monkeypatch.setattr(sys, "_current_frames", read)
+    assert frame_of(-1) is None
+    assert (collecting, gc.isenabled()) == ([False], True)

@@ -16,7 +16,7 @@ from time import perf_counter_ns
 from types import FrameType
 from typing import NamedTuple
 
-from tracekit.record.lines.frames import running_frames
+from tracekit.record.lines.frames import frame_of
 from tracekit.record.lines.trail import OwnFiles, Place, Trail
 
 WINDOW = 256  # Events between two looks at their pace.
@@ -124,7 +124,7 @@ class Follower(ABC):
         """True if some thread is in busy code."""
         any_is_busy = False
         for trail, (places, is_busy) in list(self._unfollowed.items()):
-            now, frame = perf_counter_ns(), running_frames().get(trail.ident)
+            now, frame = perf_counter_ns(), frame_of(trail.ident)
             place = self.root.reached_by(frame, self.own)
             if frame is None:
                 self._end_sampling(trail)

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from tracekit.record import internals
-from tracekit.record.lines.frames import running_frames
+from tracekit.record.lines.frames import frame_of
 from tracekit.record.lines.trail import OwnFiles, stack
 from tracekit.record.watch.activities import Activity, Arguments, Listener
 from tracekit.record.watch.stand_ins import StandIn
@@ -190,7 +190,7 @@ def _taking_turns_quickly() -> Iterator[None]:
 def _look(thread: int, own: OwnFiles) -> Sample | None:
     """None unless that thread is fetching a batch."""
     line, transform, dataset = None, None, None
-    for frame in stack(running_frames().get(thread)):
+    for frame in stack(frame_of(thread)):
         code = frame.f_code
         if internals.is_fetch(code):
             return Sample(line, transform or dataset)
