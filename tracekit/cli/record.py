@@ -225,6 +225,8 @@ def _summarize(
     summary.notes = [str(note) for note in summary.remarks if note.id != "cases-failed"]
     board = ("tensorboard", "--logdir", str(out))
     view = View(arguments=tuple(map(str, runs)), commands=(*commands, board))
+    if any(trace.traced for trace in summary.traces):
+        click.echo("Recorded.", err=True)
     tell(text.problems(summary))
     report, title, rest = text.render(summary, view, width()).rpartition("\nNext")
     click.echo(report, err=to_stderr)

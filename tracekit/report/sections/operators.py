@@ -79,7 +79,7 @@ def top_modules(trace: TraceSummary, view: View, most: int) -> list[Block]:
     leaves = [row for row in rows if row.path not in parents]
     shown = view.first(sorted(leaves, key=lambda row: -row.time_us(clock)), most)
     columns: _Columns = {
-        out_of("module", shown, rows): module_name,
+        out_of("module", shown, rows): lambda row: module_name(row.path, row.parent, row.kind),
         "calls": lambda row: count(row.calls or None),
     }
     return table(shown, columns | _module_times(shown, clock))
