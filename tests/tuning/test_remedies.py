@@ -212,6 +212,35 @@ def test_code_after_an_inference_loop_still_runs(file, later):
         edited("with torch.no_grad():\n        out = net(x)", 5)
 
 
+@pytest.mark.parametrize("later", ["torch.cat(kept).numpy()", "torch.cat(kept).float().numpy()"])
+def test_autocast_leaves_numpy_after_the_loop_something_that_it_takes(file, later):
+    import torch
+
+    text = f"""\
+    import torch
+    kept = []
+    for x in xs:
+        out = net(x)
+        loss = out.sum()
+        loss.backward()
+        kept.append(out.detach())
+    {later}
+    """
+
+    def edited(**traits):
+        fields = {"models": [model(at(file, 4), **traits)], "backward": [at(file, 6)]}
+        return after(project_of(file, text, has_bfloat16=True, **fields), "autocast")
+
+    exec(
+        edited(returns_tensor=True), names := {"xs": torch.ones(2, 2), "net": torch.nn.Linear(2, 2)}
+    )
+    if "float" in later:
+        assert names["out"].dtype == torch.bfloat16
+    else:
+        with pytest.raises(NotApplicable, match="no bfloat16"):
+            edited()
+
+
 def test_inference_mode_is_not_for_a_script_that_trains_later(file):
     text = "import torch\nfor x in xs:\n    out = net(x)\nhead(out).sum().backward()\n"
     with pytest.raises(NotApplicable, match="calls backward"):

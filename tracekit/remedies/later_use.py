@@ -20,6 +20,22 @@ def call_of(sources: Iterable[Source], names: set[str]) -> str | None:
 
 def updates_results(sources: Iterable[Source], regions: Sequence[Region]) -> bool:
     """Whether code outside the regions may write into a tensor that was made in them."""
+    held, outside = _results(sources, regions)
+    return any(_names(target) & held for node in outside for target in _written(node))
+
+
+def converts_results(sources: Iterable[Source], regions: Sequence[Region]) -> bool:
+    """Whether code outside the regions may hand NumPy such a tensor, in the type that it has."""
+    held, outside = _results(sources, regions)
+    calls = [node for node in outside if isinstance(node, ast.Call)]
+    converted = (_names(call.func) for call in calls if called_name(call) == "numpy")
+    return any(names & held and "float" not in names for names in converted)
+
+
+def _results(
+    sources: Iterable[Source], regions: Sequence[Region]
+) -> tuple[set[str], list[ast.AST]]:
+    """The names that may hold what the regions make, and the code outside them."""
     inside: list[ast.AST] = []
     outside: list[ast.AST] = []
     for source in sources:
@@ -43,7 +59,7 @@ def updates_results(sources: Iterable[Source], regions: Sequence[Region]) -> boo
     flows = [flow for node in outside for flow in _flows(node, functions)]
     while more := {name for used, names in flows if used & held for name in names} - held:
         held |= more
-    return any(_names(target) & held for node in outside for target in _written(node))
+    return held, outside
 
 
 def _names(node: ast.AST) -> set[str]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from tracekit.remedies.edits import Edit
-from tracekit.remedies.source import NotApplicable, last_line
+from tracekit.remedies.later_use import converts_results
+from tracekit.remedies.source import NotApplicable, called_name, last_line
 from tracekit.remedies.unit import Proposal, Script, remedy, require
 
 _TF32 = 'torch.set_float32_matmul_precision("high")'
@@ -32,7 +33,25 @@ def autocast(script: Script) -> Iterator[Proposal]:
         yield Proposal(script.pass_to(trainer, {"precision": '"bf16-mixed"'}))
     else:
         require(any(model.calls for model in survey.models), "the script's own code calls no model")
-        yield Proposal((_up_to_backward if survey.trains else _around_calls)(script, header))
+        if _may_reach_numpy(script):
+            why = "NumPy may get the outputs after the loop, and has no bfloat16: add .float()"
+            require(all(model.returns_tensor for model in survey.models), why)
+        elif survey.trains:
+            yield Proposal(_up_to_backward(script, header))
+            return
+        yield Proposal(_around_calls(script, header))
+
+
+def _may_reach_numpy(script: Script) -> bool:
+    """After the loop, where no trial would show the error."""
+    for site in reversed([site for model in script.survey.models[:1] for site in model.calls]):
+        source = script.sources[site.file]
+        for loop in source.loops_at(site.line)[-1:]:
+            if any(called_name(call) == "float" for call in source.calls(loop)):
+                return False
+            region = source.file, loop.lineno, last_line(loop)
+            return converts_results(script.sources.values(), [region])
+    return False
 
 
 def _up_to_backward(script: Script, header: str) -> list[Edit]:
