@@ -3,8 +3,8 @@
     python benchmarks/tuning.py [NAME ...] [--budget SECONDS] [--skip REMEDY] [--again N]
 
 The pasted script is timed by a clock of its own, which shares nothing with tracekit. `--again`
-tunes that script N more times, in which no remedy should be found. mlp.py and embed.py were
-written after the search was.
+tunes that script N more times, in which no remedy should be found. mlp.py and rerank.py were
+written after the search was. rerank.py downloads a model of 90 MB.
 """
 
 import argparse
@@ -43,13 +43,13 @@ def mark(*_):
         os.write(1, f"\\nstep {(marks[-1] - marks[WARMUPS - 1]) / timed}\\n".encode())
         os.killpg(0, 9)
 
-if "embed" in script:  # It has no optimizer, and converts one result a step.
-    to_numpy = torch.Tensor.numpy
-    def numpy(tensor, **options):
+if "rerank" in script:  # It has no optimizer, and makes one list a step.
+    to_list = torch.Tensor.tolist
+    def tolist(tensor):
         if sys._getframe(1).f_code.co_filename == script:
             mark()
-        return to_numpy(tensor, **options)
-    torch.Tensor.numpy = numpy
+        return to_list(tensor)
+    torch.Tensor.tolist = tolist
 else:
     register_optimizer_step_post_hook(mark)
 runpy.run_path(script, run_name="__main__")

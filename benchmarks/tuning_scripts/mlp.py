@@ -1,64 +1,55 @@
-"""A classifier of tabular data."""
+"""A regression on numeric features, with early stopping."""
 
-import argparse
-
-import numpy as np
 import torch
-from torch import nn, optim
-from torch.utils.data import DataLoader, Dataset
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PATIENCE = 5
 
 
-class Table(Dataset):
-    def __init__(self, rows, columns):
-        generator = np.random.default_rng(0)
-        self.features = generator.normal(size=(rows, columns))
-        self.labels = (self.features[:, :5].sum(1) > 0).astype(int)
-        self.mean, self.std = self.features.mean(0), self.features.std(0)
+class Regressor(nn.Module):
+    def __init__(self, features, sizes=(1024, 512, 256)):
+        super().__init__()
+        self.hidden = nn.ModuleList(map(nn.Linear, (features, *sizes), sizes))
+        self.dropout = nn.Dropout(0.1)
+        self.output = nn.Linear(sizes[-1], 1)
 
-    def __len__(self):
-        return len(self.labels)
-
-    def __getitem__(self, row):
-        scaled = (self.features[row] - self.mean) / self.std
-        return torch.tensor(scaled, dtype=torch.float32), torch.tensor(self.labels[row])
+    def forward(self, x):
+        for layer in self.hidden:
+            x = self.dropout(torch.relu(layer(x)))
+        return self.output(x).squeeze(1)
 
 
-class Learner:
-    def __init__(self, columns, hidden, rate):
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        layers = []
-        for inputs in (columns, hidden, hidden):
-            layers += [
-                nn.Linear(inputs, hidden),
-                nn.BatchNorm1d(hidden),
-                nn.ReLU(),
-                nn.Dropout(0.2),
-            ]
-        self.net = nn.Sequential(*layers, nn.Linear(hidden, 2)).to(self.device)
-        self.criterion = nn.CrossEntropyLoss()
-        self.optimizer = optim.Adam(self.net.parameters(), lr=rate, weight_decay=1e-5)
-        self.scheduler = optim.lr_scheduler.StepLR(self.optimizer, 5)
-
-    def step(self, x, y):
-        self.optimizer.zero_grad()
-        loss = self.criterion(self.net(x.to(self.device)), y.to(self.device))
-        loss.backward()
-        self.optimizer.step()
-        return loss.item()
-
-    def fit(self, loader, epochs):
-        for epoch in range(epochs):
-            losses = [self.step(x, y) for x, y in loader]
-            self.scheduler.step()
-            print(epoch, np.mean(losses))
+def run_epoch(model, batches, optimizer=None):
+    model.train(optimizer is not None)
+    total = 0.0
+    for x, y in batches:
+        with torch.set_grad_enabled(optimizer is not None):
+            loss = nn.functional.mse_loss(model(x.to(DEVICE)), y.to(DEVICE))
+        if optimizer:
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        total += loss.item() * len(x)
+    return total / len(batches.dataset)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--epochs", type=int, default=20)
-    args = parser.parse_args()
-    options = {"batch_size": args.batch_size, "shuffle": True, "drop_last": True}
-    loader = DataLoader(Table(50_000, 100), **options)
-    learner = Learner(100, 512, 1e-3)
-    learner.fit(loader, args.epochs)
+features = torch.randn(100_000, 90)
+targets = features[:, 0] * features[:, 1] + features[:, 2].sin() + 0.1 * torch.randn(100_000)
+train_set, held_out = random_split(TensorDataset(features, targets), [0.9, 0.1])
+train_loader = DataLoader(train_set, batch_size=128, shuffle=True)
+held_out_loader = DataLoader(held_out, batch_size=512)
+
+model = Regressor(features.shape[1]).to(DEVICE)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+best, best_epoch = float("inf"), 0
+for epoch in range(100):
+    train_error = run_epoch(model, train_loader, optimizer)
+    error = run_epoch(model, held_out_loader)
+    print(f"epoch {epoch}: train {train_error:.4f}, held out {error:.4f}")
+    if error < best:
+        best, best_epoch = error, epoch
+        torch.save(model.state_dict(), "regressor.pt")
+    elif epoch - best_epoch >= PATIENCE:
+        break
