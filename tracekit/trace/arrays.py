@@ -208,5 +208,7 @@ def length(intervals: Intervals) -> int:
 def largest(values: Array, count: int | None = None) -> list[int]:
     """The positions of the largest positive values, largest first."""
     rows = np.flatnonzero(values > 0)
+    if count and len(rows) > BLOCK > count:  # Only those that can be among them are sorted.
+        rows = rows[values[rows] >= np.partition(values[rows], -count)[-count]]
     order: list[int] = rows[np.argsort(-values[rows], kind="stable")][:count].tolist()
     return order

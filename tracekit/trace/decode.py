@@ -156,7 +156,7 @@ class Decoder:
         self._with_details = details
         self._labels = _Labels()
         self._details: dict[bytes, int] = defaultdict(count().__next__)
-        self._tables: dict[str, dict[str, list[Array]]] = defaultdict(dict)
+        self._tables: dict[str, dict[str, tuple[np.dtype[Any], bytearray]]] = defaultdict(dict)
         self._unusable = 0
         self._titles: dict[tuple[int | str, int | str | None], str] = {}
         self._time: type = float
@@ -191,7 +191,7 @@ class Decoder:
 
     def finish(self) -> Part:
         tables = {
-            table: {name: np.concatenate(columns.pop(name)) for name in list(columns)}
+            table: {name: np.frombuffer(data, dtype) for name, (dtype, data) in columns.items()}
             for table, columns in self._tables.items()
         }
         return Part(
@@ -311,5 +311,9 @@ class Decoder:
             )
 
     def _append(self, table: str, columns: Columns) -> None:
+        """Keeping each piece's arrays would leave the heap full of holes."""
+        stored = self._tables[table]
         for name, column in columns.items():
-            self._tables[table].setdefault(name, []).append(column)
+            if name not in stored:
+                stored[name] = column.dtype, bytearray()
+            stored[name][1].extend(column.data)
