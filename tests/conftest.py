@@ -11,6 +11,7 @@ from tests import warm
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+HAS_SHARED = (SHARED / "traces").is_dir()
 NO_SHARED = "../shared is absent"
 # The longest go first, so that the short ones can even out the workers at the end.
 LONGEST = ["viewer", "tuning", "compare", "experiment", "record", "test_documented_commands.py"]
@@ -48,14 +49,16 @@ def pytest_runtest_setup(item):
 
 def pytest_terminal_summary(terminalreporter):
     skipped = terminalreporter.stats.get("skipped", [])
-    if count := sum(NO_SHARED in str(report.longrepr) for report in skipped):
-        terminalreporter.write_line(f"{count} tests of real traces were skipped: {NO_SHARED}.")
+    # A test with a case for each file there has none at all, so the tests cannot be counted.
+    reasons = NO_SHARED, "empty parameter set"
+    if not HAS_SHARED and any(why in str(one.longrepr) for one in skipped for why in reasons):
+        terminalreporter.write_line(f"The tests of real traces were skipped: {NO_SHARED}.")
 
 
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real traces and odd cases beside the checkout."""
-    if not (SHARED / "traces").is_dir():
+    if not HAS_SHARED:
         pytest.skip(NO_SHARED)
     return SHARED
 

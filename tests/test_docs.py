@@ -48,9 +48,8 @@ def test_the_comparison_example(tmp_path, monkeypatch, warm_run):
 
 def test_the_tutorial_leads_to_its_line_and_predicts_the_gain(tmp_path, warm_cli):
     (tmp_path / "train.py").write_text(examples("tutorial.md", "python")[0].replace("16,", "128,"))
-    record, predict = re.findall(r"(?m)^    tracekit (.*)", PAGES[ROOT / "docs" / "tutorial.md"])[
-        :2
-    ]
+    page = PAGES[ROOT / "docs" / "tutorial.md"]
+    record, predict, *_ = re.findall(r"(?m)^    tracekit (.*)", page)
     report = warm_cli(*shlex.split(record), cwd=tmp_path).stderr
     assert re.search(r"^train.py:18 +log.append", report, re.MULTILINE)
     assert "median of" in warm_cli(*shlex.split(predict), cwd=tmp_path).stdout

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.record import stored
 from tests.record.stored import MIB
@@ -152,7 +153,8 @@ def test_first_call_and_profiler_stay_out_of_the_step_time(recorded):
 def test_compile_time_is_apart(recorded):
     case = stored.case(recorded.run / "compiled")
     assert 0 < case["timings"][0]["compile_us"] <= case["timings"][0]["first_call_us"]
-    assert stored.warnings(recorded.run / "compiled") == []
+    warnings = stored.warnings(recorded.run / "compiled")
+    assert ["is too old" in text for text in warnings] == [True] * (torch.__version__ < "2.11")
 
 
 def test_nothing_stored_names_the_machine_its_user_or_a_secret(recorded):
