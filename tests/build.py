@@ -4,8 +4,7 @@ import gzip
 import json
 from itertools import count
 
-import msgspec
-
+from tracekit.report.data import as_builtins
 from tracekit.summary import Options, summarize
 
 MIB = 1 << 20
@@ -131,7 +130,7 @@ def summary_of(path, **options):
     """The one trace's summary, as its JSON has it."""
     summary = summarize([path], Options(**options))
     assert not summary.skipped
-    (trace,) = msgspec.to_builtins(summary)["traces"]
+    (trace,) = as_builtins(summary)["traces"]
     return trace
 
 

@@ -22,6 +22,22 @@ def commonest(names: Iterable[str]) -> str:
     return ", ".join(shown) + (f" and {len(ranked) - 3:,} more" if len(ranked) > 3 else "")
 
 
+def module_name(path: str, parent: str | None, kind: str | None) -> str:
+    """A bare position such as `2` says too little without its parent and its class."""
+    is_position = parent and (path.isdigit() or path == "*")
+    return (f"{parent}.{path}" if is_position else path) + module_class(path, kind)
+
+
+def module_class(path: str, kind: str | None) -> str:
+    """What follows a module's name. A root is named by its class already."""
+    return f" ({kind})" if kind and not path.startswith(kind) else ""
+
+
+def role_name(role: str) -> str:
+    """Of memory that is alive at a peak. Beside a column `before`, that word would mislead."""
+    return "allocated earlier" if role == "before" else role
+
+
 def duration(microseconds: float) -> str:
     for unit, scale in (("s", 1e6), ("ms", 1e3)):
         if abs(microseconds) >= scale * 0.9995:

@@ -1,6 +1,5 @@
 """Replayed kernels get their operators, shapes and modules from a capture, or else none."""
 
-import msgspec
 import pytest
 
 import tracekit
@@ -10,6 +9,7 @@ from tracekit.analysis.cuda_graphs.pairing import MOST_IMPLAUSIBLE
 from tracekit.analysis.cuda_graphs.plausible import can_launch
 from tracekit.compare import compare_paths
 from tracekit.report import text
+from tracekit.report.data import as_builtins
 from tracekit.summary import Options, summarize
 from tracekit.trace.kinds import Kind
 from tracekit.trace.read import read_trace
@@ -20,7 +20,7 @@ def summarized(folder, replayed, *captures, details=True):
         trace.write(folder / f"z{number}.json")
     replayed.write(folder / "replays.json")
     summary = summarize([folder], Options(details=details, by_shape=details))
-    return msgspec.to_builtins(summary.traces[0])
+    return as_builtins(summary.traces[0])
 
 
 def on_device(rows):

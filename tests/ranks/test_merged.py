@@ -2,12 +2,12 @@
 
 import json
 
-import msgspec
 import pytest
 
 from tests.build import figures
 from tests.ranks.jobs import rank_trace, write_job
 from tracekit.errors import FileError
+from tracekit.report.data import as_builtins
 from tracekit.summary import Options, summarize
 from tracekit.trace.merged_ranks import owners
 from tracekit.trace.read import read_trace
@@ -25,7 +25,7 @@ def merge_as_sglang(folder, target, tag=lambda rank: f"[TP{rank:02}] "):
 
 
 def without_paths(path, **options):
-    summary = msgspec.to_builtins(summarize([path], Options(**options)))
+    summary = as_builtins(summarize([path], Options(**options)))
     assert not summary["skipped"] and not any(trace["warnings"] for trace in summary["traces"])
     (job,) = summary["jobs"]
     job["per_rank"] = [figures(rank) for rank in job["per_rank"]]

@@ -7,7 +7,7 @@ import pytest
 
 from tests.build import Builder, training
 from tests.summary.runs import write_run
-from tests.viewer.site import ALONE, report_of, serving
+from tests.viewer.site import ALONE, report_of, serving, streams, with_lines
 from tracekit.store.case import Outcome, Run
 from tracekit.viewer.comparison import Pair, usual_pair
 
@@ -126,3 +126,19 @@ def test_two_traces_are_compared_in_a_report(tmp_path, open_viewer):
     assert [(row["kernel"], row["change"]) for row in viewer.table("kernel")][:1] == [
         ("gemm_forward", 20)
     ]
+
+
+def test_lines_are_compared_and_parts_of_memory_named_as_in_the_terminal(tmp_path, open_viewer):
+    for side, longer in {"before": 0, "after": 500}.items():
+        trace = with_lines(streams())
+        next(event for event in trace.events if event["name"] == "ProfilerStep#1")["dur"] += longer
+        trace.write(tmp_path / "lines" / f"{side}.json")
+        training().write(tmp_path / "memory" / f"{side}.json")
+    viewer = open_viewer(report_of(tmp_path / "lines"))
+    viewer.open(view="compare")
+    most_changed = viewer.table("line")[0]
+    assert (most_changed["line"], most_changed["change"]) == ("train.py:4", 500)
+    viewer = open_viewer(report_of(tmp_path / "memory"))
+    viewer.open(view="compare")
+    parts = {row["part"]: row["after"] for row in viewer.table("part")}
+    assert parts["allocated earlier"] == 16 << 20 and "before" not in parts

@@ -2,44 +2,30 @@
 
 import json
 from collections.abc import Sequence
-from itertools import repeat
-from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
+from tracekit.analysis.operator_table import OperatorTable
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at, sum_by
 from tracekit.trace.kinds import Kind
 from tracekit.trace.table import HostEvents, Trace
 
 _KIND_LABELS = ("annotation", "annotation", "operator", "runtime")
+_TIMES = ("self_host_us", "total_host_us", "self_device_us", "total_device_us")
 _ALL_STEPS = "ProfilerStep*"
-
-
-class Operator(Struct, gc=False, omit_defaults=True):
-    """Device times are None when the trace has no device work."""
-
-    name: str
-    kind: str
-    calls: int
-    self_host_us: float
-    total_host_us: float
-    self_device_us: float | None
-    total_device_us: float | None
-    input_shapes: str | None = None
 
 
 def operators(
     trace: Trace, *, by_shape: bool = False, without: Array | None = None
-) -> list[Operator]:
+) -> OperatorTable:
     """A row for each name and kind, costliest first. `by_shape` needs the trace's details.
 
     `without` masks whole subtrees of host rows, which then count nowhere.
     """
     host, device = trace.host, trace.device
     if not len(host):
-        return []
+        return OperatorTable()
     names, name = table_names(trace)
     duration, work = host.duration, device.duration
     if without is not None:
@@ -71,18 +57,11 @@ def operators(
     order = order[keys[order] < len(names) * len(_KIND_LABELS) * len(shapes)]
     name_and_kind, shape = np.divmod(keys[order], len(shapes))
     name, kind = np.divmod(name_and_kind, len(_KIND_LABELS))
-    columns: list[Any] = [(column[order] / 1000).tolist() for column in times]
-    return list(
-        map(
-            Operator,
-            _pick(names, name),
-            _pick(_KIND_LABELS, kind),
-            calls[order].tolist(),
-            *columns,
-            *([] if len(device) else [repeat(None), repeat(None)]),
-            _pick(shapes, shape),
-        )
-    )
+    columns = {"name": _pick(names, name), "kind": _pick(_KIND_LABELS, kind), "calls": calls[order]}
+    columns |= {title: time[order] / 1000 for title, time in zip(_TIMES, times, strict=False)}
+    if shape.any():
+        columns["input_shapes"] = _pick(shapes, shape)
+    return OperatorTable(columns)
 
 
 def graph_launches(trace: Trace) -> Array:
@@ -180,8 +159,8 @@ def folded_rows(host: HostEvents, name: Array) -> Array:
     return folded
 
 
-def _pick(values: Sequence[Any], indices: Array) -> list[Any]:
-    return [values[index] for index in indices.tolist()]
+def _pick(texts: Sequence[str | None], indices: Array) -> Array:
+    return np.fromiter(texts, object, len(texts)).take(indices)
 
 
 def _groups(key: Array) -> tuple[Array, Array]:

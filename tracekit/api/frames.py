@@ -1,4 +1,4 @@
-"""The event table as pandas DataFrames."""
+"""Tables in columns as pandas DataFrames: the events, and the operators."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -115,6 +115,17 @@ def stacked(sources: list[Source], traces: list[Columns]) -> pd.DataFrame:
         else:
             joined[name] = np.concatenate(parts)
     return pd.DataFrame(joined, copy=False)
+
+
+def joined_parts(parts: list[dict[str, Array]]) -> pd.DataFrame:
+    """What `tables.in_columns` gives. An unknown time is NaN."""
+    columns = {
+        name: np.concatenate(
+            [part[name].astype(float) if name.endswith("_us") else part[name] for part in parts]
+        )
+        for name in parts[0]
+    }
+    return pd.DataFrame(columns, copy=False)
 
 
 def _categorical(parts: list[Labels]) -> Any:

@@ -10,13 +10,13 @@ import msgspec
 
 from tracekit.analysis.hardware import Peaks
 from tracekit.errors import FileError, TracekitError
-from tracekit.report import blocks, text
+from tracekit.report import blocks, data, text
 from tracekit.store.discover import Found, Skipped, Source, discover
 from tracekit.store.files import Location
 from tracekit.summary import Options, Summary, cache, combine
 from tracekit.summary.captures import with_captures
 from tracekit.summary.reduce import Reduced, by_trace, reduce_all
-from tracekit.summary.tables import TABLES, columns, table
+from tracekit.summary.tables import TABLES, columns, in_columns, table
 from tracekit.summary.trace import Analysed
 
 if TYPE_CHECKING:
@@ -73,6 +73,10 @@ class Loaded:
     def __getattr__(self, name: str) -> "DataFrame":
         if name not in TABLES:
             raise AttributeError(f"No table {name!r}. There are: {', '.join(self.tables)}.")
+        if parts := in_columns(self._summary, name):
+            from tracekit.api.frames import joined_parts
+
+            return joined_parts(parts)
         return _frame(table(self._summary, name), columns(name))
 
     def __dir__(self) -> list[str]:
@@ -108,7 +112,7 @@ class Loaded:
 
     def to_dict(self) -> dict[str, Any]:
         """What `summarize --format json --by-shape` prints."""
-        plain: dict[str, Any] = msgspec.to_builtins(self._summary)
+        plain: dict[str, Any] = data.as_builtins(self._summary)
         return plain
 
     def _stacked(self, columns_of: Callable[[Analysed], "Columns"]) -> "DataFrame":

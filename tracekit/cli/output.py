@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,6 +21,7 @@ from tracekit.store.writing import replacing
 FORMATS = ("text", "json", "csv", "markdown", "html")
 _SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}
 _QUIET_SECONDS = 0.5
+_LINES_IN_A_PIECE = 2000
 
 
 def format_option_among(formats: Sequence[str]) -> Callable[[Any], Any]:
@@ -86,14 +88,23 @@ def refuse_overwriting(output: Path | None, inputs: Iterable[str]) -> None:
         refuse_inputs(output, inputs)
 
 
-def emit(result: str | bytes, output: Path | None) -> None:
-    data = result if isinstance(result, bytes) else f"{result.rstrip()}\n".encode()
-    if output and output.suffix.lower() == ".gz":
-        import gzip
+def emit(result: str | bytes | Iterable[bytes], output: Path | None) -> None:
+    """Pieces are written as they come, so that a long result is never held whole."""
+    if isinstance(result, str):
+        result = f"{result.rstrip()}\n".encode()
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(replacing(output))
+        if output and output.suffix.lower() == ".gz":
+            import gzip
 
-        data = gzip.compress(data, mtime=0)
-    with replacing(output) as file:
-        file.write(data)
+            file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0))
+        for piece in [result] if isinstance(result, bytes) else result:
+            file.write(piece)
+
+
+def in_pieces(lines: Iterator[str]) -> Iterator[bytes]:
+    while batch := list(islice(lines, _LINES_IN_A_PIECE)):
+        yield "\n".join([*batch, ""]).encode()
 
 
 def tell(problems: list[Block]) -> None:

@@ -5,6 +5,7 @@ import gc
 import os
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -167,19 +168,24 @@ def _checked_table(name: str, by_shape: bool) -> str:
     return "operators_by_shape" if by_shape and name == "operators" else name
 
 
-def _render(summary: "Summary", form: str, view: "View", table: str) -> str | bytes:
+def _render(
+    summary: "Summary", form: str, view: "View", table: str
+) -> str | bytes | Iterable[bytes]:
     from tracekit.report import blocks, data, text
 
     if form == "text":
-        return text.render(summary, view, out.width())
+        return out.in_pieces(blocks.text_lines(text.report(summary, view), out.width()))
     if form == "markdown":
-        return blocks.as_markdown(text.report(summary, view) + text.problems(summary))
+        report = text.report(summary, view) + text.problems(summary)
+        return out.in_pieces(blocks.markdown_lines(report))
     if form == "json":
-        return data.as_json(summary)
+        return data.json_pieces(summary)
     if form == "html":
         from tracekit.viewer import html
 
         return html.render(summary)
     from tracekit.summary import tables
 
+    if parts := tables.in_columns(summary, table):
+        return data.csv_pieces(parts)
     return data.as_csv(tables.rows(summary, table), tables.columns(table))

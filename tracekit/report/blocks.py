@@ -7,9 +7,10 @@ import html
 import os
 import textwrap
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from functools import lru_cache
+from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -22,6 +23,8 @@ CODE = "code"
 _GAP = "  "
 _NARROWEST_NAME = 26
 _NARROWEST_CODE = 18
+# Figures have three digits and a few units, so this many hold all that a long table repeats.
+_CELLS_REMEMBERED = 20_000
 _Row = TypeVar("_Row")
 
 
@@ -59,7 +62,7 @@ class Table:
     """The first `labels` columns are text and name the row; the others are aligned right."""
 
     header: list[str]
-    rows: list[list[str]]
+    rows: Sequence[Sequence[str]]
     labels: int = 1
 
 
@@ -67,33 +70,39 @@ Block = Heading | Paragraph | Command | Table
 
 
 def table(
-    rows: Iterable[_Row], columns: dict[str, Callable[[_Row], str | None]], labels: int = 1
+    rows: Iterable[_Row], columns: Mapping[str, Callable[[_Row], str | None]], labels: int = 1
 ) -> list[Block]:
     """A table without the columns that are unknown in every row; nothing if there are no rows."""
     rows = list(rows)
-    cells = {title: [cell(row) for row in rows] for title, cell in columns.items()}
-    kept = {title: column for title, column in cells.items() if any(c is not None for c in column)}
+    return table_of({title: list(map(cell, rows)) for title, cell in columns.items()}, labels)
+
+
+def table_of(columns: dict[str, list[str | None]], labels: int = 1) -> list[Block]:
+    """The same, from each column's cells."""
+    kept = {title: cells for title, cells in columns.items() if any(c is not None for c in cells)}
     labels = sum(title in kept for title in list(columns)[:labels])
-    filled = ((UNKNOWN if c is None else c for c in column) for column in kept.values())
-    body = list(map(list, zip(*filled, strict=True)))
+    filled = ([UNKNOWN if c is None else c for c in cells] for cells in kept.values())
+    body = list(zip(*filled, strict=True))
     return [Table(list(kept), body, labels)] if body else []
 
 
 def as_text(blocks: Sequence[Block], width: int = 80) -> str:
-    lines: list[str] = []
+    return "\n".join(text_lines(blocks, width))
+
+
+def text_lines(blocks: Sequence[Block], width: int = 80) -> Iterator[str]:
     for previous, block in zip([None, *blocks], blocks, strict=False):
         if previous and not _follows_directly(previous, block):
-            lines.append("")
+            yield ""
         if isinstance(block, Table):
-            lines += _table_lines(block, width)
+            yield from _table_lines(block, width)
         elif isinstance(block, Heading):
             title = _wrapped(block.text, width)
-            lines += [*title, "=" * max(map(_width, title), default=0)]
+            yield from (*title, "=" * max(map(_width, title), default=0))
         elif isinstance(block, Command):
-            lines += _continued(block.words, width)
+            yield from _continued(block.words, width)
         else:
-            lines += _wrapped(block.text, width, "- " if block.item else "")
-    return "\n".join(lines)
+            yield from _wrapped(block.text, width, "- " if block.item else "")
 
 
 def _follows_directly(previous: Block, block: Block) -> bool:
@@ -125,7 +134,7 @@ def _wrapped(text: str, width: int, bullet: str = "") -> list[str]:
     return [line.replace("\xa0", " ") for line in lines]
 
 
-def _table_lines(block: Table, width: int) -> list[str]:
+def _table_lines(block: Table, width: int) -> Iterator[str]:
     """Names are shortened to fit. Columns that still do not fit go in a further table."""
     columns = [
         _Column([title, *map(itemgetter(index), block.rows)], is_code=title == CODE)
@@ -141,15 +150,14 @@ def _table_lines(block: Table, width: int) -> list[str]:
         if groups[-1] and needed > width:
             groups.append([])
         groups[-1].append(index)
-    lines = []
-    for group in groups:
+    for number, group in enumerate(groups):
         shown = {index: widths[index] for index in labels + group}
         for _ in range(sum(shown.values()) + len(_GAP) * (len(shown) - 1) - width):
             shown[max(labels or group, key=shown.__getitem__)] -= 1
-        lines.append("")
+        if number:
+            yield ""
         cells = [columns[i].fitted(room, is_label=i in labels) for i, room in shown.items()]
-        lines += map(str.rstrip, map(_GAP.join, zip(*cells, strict=True)))
-    return lines[1:]
+        yield from map(str.rstrip, map(_GAP.join, zip(*cells, strict=True)))
 
 
 class _Column:
@@ -158,7 +166,7 @@ class _Column:
     def __init__(self, cells: list[str], *, is_code: bool) -> None:
         self._is_code = is_code
         whole = "".join(cells)
-        self._plain = whole.isprintable() and all(_width(letter) == 1 for letter in set(whole))
+        self._plain = whole.isprintable() and _is_narrow(whole)
         self._cells = cells if self._plain else list(map(printable, cells))
         self.width = max(map(len if self._plain else _width, self._cells))
 
@@ -174,6 +182,10 @@ class _Column:
 
 def _names(names: list[str], room: int) -> list[str]:
     """Names that would be cut to the same text show where they differ instead."""
+    plainly = [_fitted(name, room, True) for name in names]
+    if len(set(plainly)) == len(set(names)):
+        return plainly
+    del plainly
     alike: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
         alike.setdefault(_fitted(name, room, True), []).append(name)
@@ -193,6 +205,10 @@ def _names(names: list[str], room: int) -> list[str]:
     return [cut[name] for name in names]
 
 
+def _is_narrow(text: str) -> bool:
+    return text.isascii() or all(_width(letter) == 1 for letter in set(text))
+
+
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
@@ -210,19 +226,24 @@ def _fitted(text: str, room: int, left: bool) -> str:
 
 
 def as_markdown(blocks: Sequence[Block]) -> str:
-    parts = []
-    for block in blocks:
+    return "\n".join(markdown_lines(blocks))
+
+
+def markdown_lines(blocks: Sequence[Block]) -> Iterator[str]:
+    cell = lru_cache(_CELLS_REMEMBERED)(_markdown_cell)
+    for index, block in enumerate(blocks):
+        if index:
+            yield ""
         if isinstance(block, Table):
             rule = [":--" if i < block.labels else "--:" for i in range(len(block.header))]
-            header, *body = ([_markdown_cell(c) for c in r] for r in [block.header, *block.rows])
-            parts.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body]))
+            rows = chain([map(cell, block.header), rule], (map(cell, row) for row in block.rows))
+            yield from (f"| {' | '.join(row)} |" for row in rows)
         elif isinstance(block, Heading):
-            parts.append(f"### {markdown(block.text)}")
+            yield f"### {markdown(block.text)}"
         elif isinstance(block, Command):
-            parts.append(f"    {printable(block.text)}")
+            yield f"    {printable(block.text)}"
         else:
-            parts.append(("- " if block.item else "") + markdown(block.text))
-    return "\n\n".join(parts)
+            yield ("- " if block.item else "") + markdown(block.text)
 
 
 def _markdown_cell(text: str) -> str:
@@ -234,7 +255,7 @@ def as_html(blocks: Sequence[Block]) -> str:
     def element(tag: str, text: str, style: str = "") -> str:
         return f'<{tag} style="{style}">{html.escape(printable(text))}</{tag}>'
 
-    def row(tag: str, cells: list[str], labels: int) -> str:
+    def row(tag: str, cells: Sequence[str], labels: int) -> str:
         styles = ["text-align:left;white-space:pre"] * labels + ["text-align:right"] * len(cells)
         return f"<tr>{''.join(map(element, [tag] * len(cells), cells, styles))}</tr>"
 

@@ -17,8 +17,7 @@ from tracekit.compare.ranking import most_changed_first, surely_changed
 from tracekit.compare.statistics import ALLOWANCE
 from tracekit.report import units
 from tracekit.report.blocks import Block, Heading, Paragraph, as_markdown, table
-from tracekit.report.sections.operators import module_name
-from tracekit.wording import counted, duration, shortened, size
+from tracekit.wording import counted, duration, module_name, role_name, shortened, size
 
 ROWS = 5
 _MOST_EXPLAINED = 3
@@ -34,7 +33,6 @@ _BASES = {
     "profiled steps": "by the profiled steps, which include the profiler's own cost",
     "whole trace": "by the whole traces, which include the profiler's own cost",
 }
-_PARTS = {"before": "allocated earlier"}
 
 
 def report(comparison: Comparison, top: int | None = None) -> list[Block]:
@@ -244,7 +242,7 @@ def _memory(change: MemoryChange) -> list[Block]:
     if change.shapes_vary:
         line += " The two sides' steps had different shapes, so some of that is chance."
     columns = {
-        "at the peak": lambda part: _PARTS.get(part.name, part.name),
+        "at the peak": lambda part: role_name(part.name),
         "before": lambda part: size(part.before_bytes),
         "after": lambda part: size(part.after_bytes),
         "change": lambda part: _signed(part.delta_bytes),

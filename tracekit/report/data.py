@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -13,8 +14,49 @@ from tracekit.report.escape import spreadsheet
 _ROWS_IN_A_BATCH = 2000
 
 
+def as_builtins(value: Any) -> Any:
+    """Dictionaries and lists. A table that is held in columns becomes its rows."""
+    return msgspec.to_builtins(value, enc_hook=list)
+
+
 def as_json(value: Any) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
+    return b"".join(json_pieces(value))
+
+
+def json_pieces(value: Any) -> Iterator[bytes]:
+    """A long table in columns first leaves a mark, and its rows are then written in batches."""
+    mark = os.urandom(16).hex()
+    long_tables: list[Sequence[Any]] = []
+
+    def rows_or_mark(table: Sequence[Any]) -> object:
+        if len(table) <= _ROWS_IN_A_BATCH:
+            return table[:]
+        long_tables.append(table)
+        return mark
+
+    *pieces, last = _indented(value, rows_or_mark).split(f'"{mark}"'.encode())
+    for before, table in zip(pieces, long_tables, strict=True):
+        line = before[before.rfind(b"\n") + 1 :]
+        newline = b"\n" + b" " * (len(line) - len(line.lstrip()))
+        yield before
+        for start in range(0, len(table), _ROWS_IN_A_BATCH):
+            rows = _indented(table[start : start + _ROWS_IN_A_BATCH]).strip(b"[]").rstrip()
+            yield (b"," if start else b"[") + rows.replace(b"\n", newline)
+        yield newline + b"]"
+    yield last + b"\n"
+
+
+def _indented(value: Any, encode_others: Callable[[Any], object] | None = None) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value, enc_hook=encode_others), indent=1)
+
+
+def csv_pieces(parts: Sequence[Mapping[str, Any]]) -> Iterator[bytes]:
+    """Each part is a table in numpy columns, and all have the same ones."""
+    yield _lines([map(spreadsheet, parts[0])]).encode()
+    for part in parts:
+        for start in range(0, len(next(iter(part.values()))), _ROWS_IN_A_BATCH):
+            batch = (column[start : start + _ROWS_IN_A_BATCH].tolist() for column in part.values())
+            yield _lines(zip(*map(_cells, batch), strict=True)).encode()
 
 
 def as_csv(rows: Iterable[dict[str, Any]], if_empty: Sequence[str] = ()) -> str:

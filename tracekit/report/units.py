@@ -1,10 +1,22 @@
 """Figures as table cells. An unknown figure stays None."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from tracekit import wording
 from tracekit.analysis.timing import Spread
+from tracekit.trace.arrays import Array
+
+
+def each(figures: Array, write: Callable[[Any], str | None]) -> list[str | None]:
+    """A long column's cells. Rounded figures repeat, and those that read alike share a string."""
+    distinct, place = np.unique(figures, return_inverse=True)
+    known: dict[str | None, str | None] = {}
+    texts = (known.setdefault(text, text) for text in map(write, distinct.tolist()))
+    cells: list[str | None] = np.fromiter(texts, object, len(distinct)).take(place).tolist()
+    return cells
 
 
 def time(microseconds: float | None) -> str | None:

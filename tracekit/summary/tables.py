@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tracekit.analysis.device import Step
 from tracekit.analysis.efficiency import Efficiency
@@ -14,7 +15,7 @@ from tracekit.analysis.kernels import Kernel
 from tracekit.analysis.lines.line import Line
 from tracekit.analysis.memory import Failure, Memory
 from tracekit.analysis.modules import Module
-from tracekit.analysis.operators import Operator
+from tracekit.analysis.operator_table import Operator
 from tracekit.analysis.peak import Block
 from tracekit.analysis.serving import Stage
 from tracekit.analysis.snapshot.model import FailedAllocation, Layout
@@ -24,6 +25,7 @@ from tracekit.summary import Summary, TraceSummary
 from tracekit.summary.critical_path import Part
 from tracekit.summary.history import History
 from tracekit.summary.scenarios import CaseRow
+from tracekit.trace.arrays import Array
 
 Row = dict[str, Any]
 
@@ -163,6 +165,7 @@ _OF_TRACES: dict[str, Callable[[TraceSummary], Iterable[Row]]] = {
     "findings": lambda trace: _listed(trace.findings),
     "warnings": lambda trace: ({"warning": warning} for warning in trace.warnings),
 }
+_IN_COLUMNS = ("operators", "operators_by_shape")
 _OF_JOBS = {"ranks": "per_rank", "collectives": "collectives"}
 _ADDED_COLUMNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("memory", "blocks", "out_of_memory", "failed_allocations"), ("device",)),
@@ -199,6 +202,25 @@ def rows(summary: Summary, name: str) -> Iterator[Row]:
         for trace in summary.traces
         for row in _OF_TRACES[name](trace)
     )
+
+
+def in_columns(summary: Summary, name: str) -> list[dict[str, Array]]:
+    """An operator table, which may be very long, in a part for each trace and with no row made.
+
+    Any other table has no parts, and nor has an empty one.
+    """
+    if name not in _IN_COLUMNS:
+        return []
+    found = [(trace, table) for trace in summary.traces if (table := getattr(trace, name))]
+    fields = list(Operator.__struct_fields__)
+    if not any("input_shapes" in table.columns for _, table in found):
+        fields.remove("input_shapes")
+    parts = []
+    for trace, table in found:
+        alike = {"trace": trace.path, "label": trace.label} | dict.fromkeys(fields)
+        repeated = {n: np.broadcast_to(np.array(v, object), len(table)) for n, v in alike.items()}
+        parts.append(repeated | table.columns)
+    return parts
 
 
 def columns(name: str) -> list[str]:

@@ -1,10 +1,8 @@
 """The summary of one trace: what `summarize --format json` lists under `traces`."""
 
 import posixpath
-import re
 from collections.abc import Callable
 from functools import cached_property, partial
-from operator import attrgetter
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -28,7 +26,8 @@ from tracekit.analysis.memory import Memory, memory_use
 from tracekit.analysis.module_calls import module_classes
 from tracekit.analysis.module_tree import ModuleTree, find_modules
 from tracekit.analysis.modules import Module, fold, modules, with_kinds
-from tracekit.analysis.operators import Operator, operators
+from tracekit.analysis.operator_table import OperatorTable
+from tracekit.analysis.operators import operators
 from tracekit.analysis.phases import Phase, Ratio, backward_forward, phases
 from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.serving import Serving, serving
@@ -107,9 +106,9 @@ class TraceSummary(Struct, kw_only=True):
     findings: list[Finding]
     unchecked: list[Unchecked]
     warnings: list[str]
-    operators: list[Operator]
-    operators_by_shape: list[Operator] | None
-    operators_without_compiling: list[Operator] | None = None
+    operators: OperatorTable
+    operators_by_shape: OperatorTable | None
+    operators_without_compiling: OperatorTable | None = None
     kernels: list[Kernel]
     modules: list[Module]
     folded_modules: list[Module]
@@ -247,11 +246,11 @@ class Analysed:
 
     def _tables(
         self, options: Options, timing: StepTiming | None
-    ) -> tuple[dict[str, Phase], Ratio, list[Operator], list[Kernel]]:
+    ) -> tuple[dict[str, Phase], Ratio, OperatorTable, list[Kernel]]:
         events = self.events
         wall = {name: spread.mean for name, spread in timing.phase_us.items()} if timing else {}
         if options.brief:
-            return {}, backward_forward(events, None, wall), [], []
+            return {}, backward_forward(events, None, wall), OperatorTable(), []
         by_operator, by_kernel = operators(self.trace), kernels(events, details=options.details)
         spent = host_time(events)
         return phases(events, spent), backward_forward(events, spent, wall), by_operator, by_kernel
@@ -263,7 +262,7 @@ class Analysed:
 
         return line_table(self.lines, gaps, device)
 
-    def _without_compiling(self, options: Options) -> list[Operator] | None:
+    def _without_compiling(self, options: Options) -> OperatorTable | None:
         """The compiler calls operators too, on fake tensors. None if nothing compiles."""
         if not len(self.events.compile_rows):
             return None
@@ -319,10 +318,7 @@ def label(source: Source) -> str:
     return displayable(posixpath.basename(source.path))
 
 
-def _selected(rows: list[Operator], options: Options) -> list[Operator]:
+def _selected(rows: OperatorTable, options: Options) -> OperatorTable:
     if options.match:
-        pattern = re.compile(options.match, re.IGNORECASE)
-        rows = [row for row in rows if pattern.search(row.name)]
-    if options.sort and rows and getattr(rows[0], options.sort) is not None:
-        rows.sort(key=attrgetter(options.sort), reverse=options.sort != "name")
-    return rows
+        rows = rows.matching(options.match)
+    return rows.sorted_by(options.sort) if options.sort else rows

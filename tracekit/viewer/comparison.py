@@ -17,6 +17,7 @@ from tracekit.store.discover import discover
 from tracekit.store.files import locate
 from tracekit.summary import cache
 from tracekit.viewer.paths import Roots
+from tracekit.wording import module_name, role_name
 
 _EARLIER = {"before", "old", "base", "baseline"}
 _LATER = {"after", "new"}
@@ -118,7 +119,20 @@ def relocated_comparison(comparison: Comparison, roots: Roots) -> Comparison:
 
 
 def comparison_page(comparison: Comparison) -> dict[str, Any]:
-    """With its cases' places in order of how much they moved."""
+    """With its cases' places in order of how much they moved, and names as reports give them."""
     places = {id(case): place for place, case in enumerate(comparison.cases)}
     order = [places[id(case)] for case in most_changed_first(comparison)]
-    return structs.asdict(comparison) | {"most_changed": order}
+    cases = list(map(_with_shown_names, comparison.cases))
+    return structs.asdict(comparison) | {"most_changed": order, "cases": cases}
+
+
+def _with_shown_names(case: CaseComparison) -> CaseComparison:
+    modules = [
+        structs.replace(one, name=module_name(one.name, one.parent, one.kind))
+        for one in case.modules
+    ]
+    memory = [
+        structs.replace(one, parts=[structs.replace(p, name=role_name(p.name)) for p in one.parts])
+        for one in case.memory
+    ]
+    return structs.replace(case, modules=modules, memory=memory)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tracekit.compare import Comparison, compare_sides
 from tracekit.compare.sides import load_side
@@ -226,7 +227,8 @@ class _Contents:
 
 
 def _events(trace: TraceSummary) -> int:
-    return sum(row.calls for row in trace.operators) + sum(row.calls for row in trace.kernels)
+    on_host = int(np.sum(trace.operators.columns.get("calls", 0)))
+    return on_host + sum(row.calls for row in trace.kernels)
 
 
 def _resolutions(parts: dict[str, Any]) -> list[int]:

@@ -18,6 +18,7 @@ from tracekit.summary.headline import Headline
 from tracekit.viewer.paths import Roots
 from tracekit.viewer.runs import RunBrief
 from tracekit.viewer.tunings import tuning_page
+from tracekit.wording import module_name
 
 if TYPE_CHECKING:
     from tracekit.analysis.ranks.job import Job
@@ -26,6 +27,7 @@ OPTIONS = Options(by_shape=True)
 SEARCHED_TABLES = ("operators", "operators_by_shape", "kernels", "efficiency")
 _SEARCHED_FIELDS = ("name", "short_name", "class", "input_shapes", "dtype")
 _MODULE_TABLES = ("modules", "folded_modules")
+_OTHER_TABLES = ("operators_without_compiling", "per_step", "lines")
 _MOST_COLLECTIVES = 500
 
 
@@ -59,12 +61,13 @@ class Brief(Struct):
 
 
 class TracePage(Struct):
-    """`rows` gives the full length of each of the summary's tables, and `labels` the shown name of
-    each of the critical path's `top`."""
+    """`rows` gives the full length of each of the summary's tables, `labels` the shown name of
+    each of the critical path's `top`, and `module_names` that of each module's path."""
 
     summary: TraceSummary
     rows: dict[str, int]
     labels: list[str] = []
+    module_names: dict[str, str] = {}
 
 
 def _moved(roots: Roots, value: Any, *fields: str) -> Any:
@@ -136,14 +139,16 @@ def trace_page(trace: TraceSummary, roots: Roots, most: int) -> TracePage:
         files = list(map(roots.name, trace.captured_in))
         page.summary.graphs = structs.replace(trace.graphs, captured_in=files)
     labels = list(map(shown_name, trace.critical_path.top if trace.critical_path else ()))
-    return TracePage(_moved(roots, page.summary, "path", "run"), page.rows, labels)
+    modules = (*page.summary.folded_modules, *page.summary.modules)
+    names = {one.path: module_name(one.path, one.parent, one.kind) for one in modules}
+    return TracePage(_moved(roots, page.summary, "path", "run"), page.rows, labels, names)
 
 
 def shortened(trace: TraceSummary, most: int) -> TracePage:
     """The summary with the `most` costliest rows of each table, and that many steps."""
     tables = {
         name: rows
-        for name in (*SEARCHED_TABLES, *_MODULE_TABLES, "per_step", "lines")
+        for name in (*SEARCHED_TABLES, *_MODULE_TABLES, *_OTHER_TABLES)
         if (rows := getattr(trace, name)) is not None
     }
     short = {

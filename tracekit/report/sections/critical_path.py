@@ -1,11 +1,11 @@
 """The critical path, by cause and by what lies on it."""
 
 from tracekit.report.blocks import Block, Paragraph, table
-from tracekit.report.sections.operators import module_name
 from tracekit.report.sections.view import View
 from tracekit.report.units import percent, time
 from tracekit.summary import TraceSummary
 from tracekit.summary.critical_path import Part, shown_name
+from tracekit.wording import module_name
 
 _ROWS = 10
 

@@ -6,6 +6,7 @@ from tracekit.report.sections.view import View
 from tracekit.report.units import listed, size, time
 from tracekit.summary import TraceSummary
 from tracekit.summary.headline import Peak
+from tracekit.wording import role_name
 
 
 def peak_line(peak: Peak) -> str:
@@ -33,7 +34,8 @@ def memory(trace: TraceSummary, view: View) -> list[Block]:
         when = (
             f"at {time(used.peak.time_us)} ({_where(used.peak)})" if used.peak else "at the start"
         )
-        alive = listed({role: size(held or None) for role, held in (peak.by_role or {}).items()})
+        roles = (peak.by_role or {}).items()
+        alive = listed({role_name(role): size(held or None) for role, held in roles})
         blocks.append(Paragraph(f"{name} peaks {when}{alive and ': '}{alive}.", apart=True))
         for failure in used.out_of_memory:
             sizes = {

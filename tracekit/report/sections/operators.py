@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import Any
 
 from tracekit.analysis.modules import Module
-from tracekit.analysis.operators import Operator
+from tracekit.analysis.operator_table import COMPILED_CODE, Operator, OperatorTable
 from tracekit.analysis.server_steps import batch_of
-from tracekit.report.blocks import Block, Paragraph, table
+from tracekit.report.blocks import Block, Paragraph, table, table_of
 from tracekit.report.sections.view import View, more, out_of
-from tracekit.report.units import count, metric, size, time
+from tracekit.report.units import count, each, metric, size, time
 from tracekit.summary import TraceSummary
+from tracekit.wording import module_class, module_name
 
-_COMPILED = ("## Call CompiledFxGraph", "Torch-Compiled Region")
 _Columns = dict[str, Callable[[Module], str | None]]
 
 
 def _is_wrapper(name: str) -> bool:
     """Steps and compiled graphs, which are nothing that a user called."""
-    return name.startswith(("ProfilerStep", *_COMPILED)) or bool(batch_of(name))
+    return name.startswith(("ProfilerStep", *COMPILED_CODE)) or bool(batch_of(name))
 
 
 def operators(trace: TraceSummary, view: View) -> list[Block]:
@@ -34,22 +35,31 @@ def top_operators(trace: TraceSummary, view: View, most: int) -> list[Block]:
     blocks = _operator_table(out_of("operator", shown, rows), shown)
     if len(shown) < len(rows):
         field = f"self_{trace.headline.clock}_us"
-        if own := sum(getattr(row, field) for row in rows if row.name.startswith(_COMPILED)):
+        if own := sum(getattr(row, field) for row in rows.compiled_code):
             blocks.append(Paragraph(f"Compiled code, which has no operator: {time(own)}."))
     return blocks + _unattributed(trace)
 
 
 def _operator_table(title: str, rows: Sequence[Operator]) -> list[Block]:
-    columns: dict[str, Callable[[Operator], str | None]] = {
-        title: lambda row: row.name,
-        "input shapes": lambda row: row.input_shapes and row.input_shapes.replace(" ", ""),
-        "calls": lambda row: count(row.calls),
-        "self host": lambda row: time(row.self_host_us),
-        "total host": lambda row: time(row.total_host_us),
-        "self dev": lambda row: time(row.self_device_us),
-        "total dev": lambda row: time(row.total_device_us),
+    """Column by column, since `--show operators` may ask for a million rows."""
+
+    def cells(field: str, write: Callable[[Any], str | None]) -> list[str | None]:
+        if not isinstance(rows, OperatorTable):
+            return [write(getattr(row, field)) for row in rows]
+        if (column := rows.columns.get(field)) is None:
+            return []
+        return list(map(write, column)) if column.dtype == object else each(column, write)
+
+    columns = {
+        title: cells("name", str),
+        "input shapes": cells("input_shapes", lambda shapes: shapes and shapes.replace(" ", "")),
+        "calls": cells("calls", count),
+        "self host": cells("self_host_us", time),
+        "total host": cells("total_host_us", time),
+        "self dev": cells("self_device_us", time),
+        "total dev": cells("total_device_us", time),
     }
-    return table(rows, columns, labels=2)
+    return table_of(columns, labels=2)
 
 
 def _unattributed(trace: TraceSummary) -> list[Block]:
@@ -97,15 +107,4 @@ def _module_times(rows: Sequence[Module], clock: str) -> _Columns:
 
 def _in_tree(module: Module) -> str:
     name = module.path.removeprefix(f"{module.parent}.")
-    return "  " * min(module.depth, 12) + name + _kind(module.path, module.kind)
-
-
-def _kind(path: str, kind: str | None) -> str:
-    """A root is named by its class already."""
-    return f" ({kind})" if kind and not path.startswith(kind) else ""
-
-
-def module_name(path: str, parent: str | None, kind: str | None) -> str:
-    """The end of a long path says more than its start. A bare position says too little."""
-    name = f"{parent}.{path}" if path.isdigit() and parent else path
-    return (name if len(name) <= 44 else "…" + name[-43:]) + _kind(path, kind)
+    return "  " * min(module.depth, 12) + name + module_class(module.path, module.kind)

@@ -68,7 +68,7 @@ def _lines(device: SnapshotDevice, peak: Peak, shown: Sequence[Line]) -> list[Bl
         "held before the history began": device.before_bytes,
         "allocated with no line of yours, as in a backward pass": device.no_line_bytes,
     }
-    blocks += more(shown, device.lines, "--show memory")
+    blocks += more(shown, device.lines, "--show lines")
     return blocks + [Paragraph(f"{size(held)} was {how}.") for how, held in rest.items() if held]
 
 

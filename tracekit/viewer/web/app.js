@@ -156,7 +156,8 @@ class App {
       answers.get(route).catch(() => answers.delete(route));
       return answers.get(route);
     };
-    const { summary: trace, ...page } = await getOnce("trace");
+    const { summary, module_names: names, ...page } = await getOnce("trace");
+    const trace = { ...summary, moduleNames: new Map(Object.entries(names)) };
     const draw = (trace.traced ? VIEWS : WITHOUT_A_TRACE)[view] ?? untraced;
     return !left.aborted && draw({ ...context, trace, ...page, get, getOnce });
   }

@@ -4,7 +4,6 @@ import { colour, themed } from "./colours.js";
 import { fill, fillLater, h } from "./dom.js";
 import * as f from "./format.js";
 import { ASSUMED_SPREAD, COMPARED_TIMES } from "./glossary.js";
-import { moduleNames } from "./names.js";
 import { laterRuns, runName, runOf } from "./news.js";
 import { numbers, table, texts } from "./table.js";
 import { badge, card, empty, facts, menu, note, notices, toolbar } from "./widgets.js";
@@ -44,7 +43,7 @@ async function storedSides({ source, place, index }) {
   return [
     swappable &&
     toolbar(h("button", { onclick }, "Swap sides"), !swapped && note(ORDERS[index.ordered_by])),
-    result(await source.get(swapped ? "swapped" : "compare"), { source, index, place }),
+    result(await source.get(swapped ? "swapped" : "compare"), { index, place }),
   ];
 }
 
@@ -70,7 +69,7 @@ async function chosenSides({ source, place, index, left }) {
   );
   if (before && after) {
     const compared = source.get("compare", { before, after });
-    fillLater(body, compared.then((found) => result(found, { source, index, place })));
+    fillLater(body, compared.then((found) => result(found, { index, place })));
   }
   return [
     toolbar(
@@ -83,15 +82,14 @@ async function chosenSides({ source, place, index, left }) {
   ];
 }
 
-function result(comparison, { source, index, place }) {
+function result(comparison, { index, place }) {
   const { cases, gate, skipped, most_changed: mostChanged } = comparison;
   const details = h("div.stack");
   const chosen = () => cases.find((one) => one.label === place.state.case) ?? cases[mostChanged[0]];
-  const changesIn = (one) => changes(one, () => moduleNamesOf(one, comparison, { source, index }));
   const choose = (one) => {
     place.note({ case: one.label });
     verdicts.redraw();
-    fill(details, changesIn(one)).scrollIntoView({ block: "nearest" });
+    fill(details, changes(one)).scrollIntoView({ block: "nearest" });
   };
   const verdicts = verdictTable(comparison, choose, (one) => one === chosen());
   const alone = (side, labels) =>
@@ -122,7 +120,7 @@ function result(comparison, { source, index, place }) {
     ),
     alone("before", comparison.only_before),
     alone("after", comparison.only_after),
-    fill(details, chosen() && changesIn(chosen())),
+    fill(details, chosen() && changes(chosen())),
     comparison.notes.map((text) => note(text)),
   ];
 }
@@ -216,19 +214,14 @@ function intervals(comparison) {
   });
 }
 
-/** The names that the sides' own pages give to modules. A side that was not kept gives none. */
-async function moduleNamesOf({ label }, { before, after }, { source, index }) {
-  const page = (side) => {
-    const own = index.traces.filter(({ path }) => `${path}/`.startsWith(`${side}/`));
-    const brief = own.find((one) => one.label === label) ?? (own.length === 1 && own[0]);
-    return brief && source.get("trace", { trace: brief.path });
-  };
-  const pages = await Promise.allSettled([before, after].map(page));
-  return moduleNames(...pages.flatMap(({ value }) => value?.summary ?? []));
+/** An edited line also gives its earlier text. */
+function code({ before_text: earlier, before_line: place, text: now }, text) {
+  const wasEdited = earlier && now && earlier !== now;
+  return [h("code", text), wasEdited && note("was ", place, ": ", h("code", earlier))];
 }
 
-function changes(one, namesOfModules) {
-  const times = (title, noun, rows, named = (name) => name) =>
+function changes(one) {
+  const times = (title, noun, rows, ...further) =>
     rows.length > 0 &&
     card(
       title,
@@ -236,10 +229,11 @@ function changes(one, namesOfModules) {
       table(
         rows,
         [
-          texts(noun, (row) => named(row.name), {
+          texts(noun, "name", {
             wide: true,
             cell: (row, text) => [row.status !== "changed" && [badge(row.status), " "], text],
           }),
+          ...further,
           texts("clock", "clock"),
           numbers("before", "before_us", f.time),
           numbers("after", "after_us", f.time),
@@ -280,13 +274,11 @@ function changes(one, namesOfModules) {
       null,
       remarks.map((text) => note(text)),
     ),
+    times("Lines", "line", one.lines, texts("code", "text", { wide: true, cell: code })),
     h(
       "div.columns.pairs",
       times("Phases", "phase", one.phases),
-      one.modules.length > 0 && fillLater(
-        h("div.stack"),
-        namesOfModules().then((named) => times("Modules", "module", one.modules, named)),
-      ),
+      times("Modules", "module", one.modules),
       times("Operators", "operator", one.operators),
       times("Kernels", "kernel", one.kernels),
       one.memory.map(memory),

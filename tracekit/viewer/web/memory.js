@@ -12,7 +12,7 @@ import { lineColumn } from "./source.js";
 import { numbers, table, texts } from "./table.js";
 import { card, choice, columns, lacking, note, swatch, tiles, toolbar } from "./widgets.js";
 
-const role = (name) => (name === "before" ? "held before recording" : name);
+const role = (name) => (name === "before" ? "allocated earlier" : name);
 
 export function peakTile({ device, bytes, above_start: aboveStart, reserved_bytes: reserved }) {
   if (aboveStart) return [`Growth on ${device}`, bytes, f.size, "at the peak, above the start"];

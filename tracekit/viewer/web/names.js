@@ -33,16 +33,8 @@ export function toldApart(names, most) {
   return names.map((name) => byName.get(name));
 }
 
-/** Gives a module's path its class, and a bare position its parent, as the text report does. */
-export function moduleNames(...traces) {
-  const rows = traces.flatMap((trace) => [...trace.folded_modules ?? [], ...trace.modules ?? []]);
-  const byPath = new Map(rows.map((row) => [row.path, row]));
-  return (path) => {
-    const { parent, kind } = byPath.get(path) ?? {};
-    const whole = parent && /^(\d+|\*)$/.test(path) ? `${parent}.${path}` : path;
-    return kind && !path.startsWith(kind) ? `${whole} (${kind})` : whole;
-  };
-}
+/** Gives a module's path as reports show it. */
+export const moduleNames = (trace) => (path) => trace.moduleNames.get(path) ?? path;
 
 /** The search that finds this very name. A `*` in it stands for anything. */
 export const exactly = (name) => `"${name}"`;
