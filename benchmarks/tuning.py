@@ -1,10 +1,12 @@
 """What `tune` gains on six ordinary scripts, and whether the pasted lines give what it reported.
 
     python benchmarks/tuning.py [NAME ...] [--budget SECONDS] [--skip REMEDY] [--again N]
+    python benchmarks/tuning.py [NAME ...] --planted
 
 The pasted script is timed by a clock of its own, which shares nothing with tracekit. `--again`
 tunes that script N more times, in which no remedy should be found. mlp.py and rerank.py were
-written after the search was. rerank.py downloads a model of 90 MB.
+written after the search was. rerank.py downloads a model of 90 MB. `--planted` tries two
+remedies that alter the results, in place of the real ones.
 """
 
 import argparse
@@ -18,6 +20,7 @@ import time
 from pathlib import Path
 
 import tracekit
+from tracekit.remedies.unit import Proposal, remedy, require
 
 SCRIPTS = {
     path.stem: path
@@ -54,6 +57,35 @@ else:
     register_optimizer_step_post_hook(mark)
 runpy.run_path(script, run_name="__main__")
 """
+
+
+def rounded_weights(script):
+    rounding = "[weight.data.copy_(weight.bfloat16()) for weight in {0}.parameters()]"
+    yield Proposal(script.on_models(lambda model: rounding))
+
+
+def doubled_rate(script):
+    require(script.survey.trains, "the loop does not train")
+    yield Proposal(
+        script.before_loop(
+            "from torch.optim.optimizer import register_optimizer_step_pre_hook",
+            "def double(optimizer, *_):",
+            "    for group in optimizer.param_groups:",
+            '        group["lr"] = 2 * group.setdefault("first", group["lr"])',
+            "register_optimizer_step_pre_hook(double)",
+        )
+    )
+
+
+def try_planted(names, budget):
+    """The second claims to draw other random numbers, and so gets the most lenient test."""
+    planted = [
+        remedy("rounded-weights", "")(rounded_weights).id,
+        remedy("doubled-rate", "", redraws=True)(doubled_rate).id,
+    ]
+    for name in names:
+        for tried in tracekit.tune(SCRIPTS[name], only=planted, budget=budget).remedies:
+            print(f"{name}, {tried.id}: {tried.outcome} ({tried.reason})", flush=True)
 
 
 def step_seconds(script, seconds):
@@ -103,9 +135,13 @@ def main():
     parser.add_argument("--pairs", type=int, default=3, help="runs of the pasted script")
     parser.add_argument("--seconds", type=float, default=3, help="how long each of those is timed")
     parser.add_argument("--again", type=int, default=0)
+    parser.add_argument("--planted", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(SCRIPTS):
         parser.error(f"there is no script {min(unknown)}")
+    if arguments.planted:
+        try_planted(arguments.names or SCRIPTS, arguments.budget)
+        return
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         results = {name: measure(name, arguments) for name in arguments.names or SCRIPTS}
