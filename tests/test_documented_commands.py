@@ -144,10 +144,12 @@ def parameters_of(script):
     return sorted(names - {None, "baseline", "small"})
 
 
-def on_this_machine(option, word, folder, request):
+def stand_in_value(option, word, folder, request):
     """A bucket becomes a URL of local files: `ranks/test_scale_out.py` has a real S3 server."""
     if word.startswith("s3://"):
         return write_job(folder / "bucket", 2).as_uri()
+    if option == "--steps":
+        return "4-5" if "-" in word else "5"  # The stand-ins have these.
     if option == "--scheduler":
         return request.getfixturevalue("scheduler")
     assert "://" not in word, f"There is no stand-in for {word}."
@@ -211,7 +213,7 @@ def test_it_runs(words, tmp_path, monkeypatch, request, warm_run, warm_cli, cli)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     pairs = pairwise(["", *python_arguments(list(words))])
-    arguments = [on_this_machine(*pair, tmp_path, request) for pair in pairs]
+    arguments = [stand_in_value(*pair, tmp_path, request) for pair in pairs]
     if arguments[2] == "trace" and "--help" not in arguments:
         return check_request(arguments, tmp_path, warm_cli, cli)
     if "*.json" in arguments:
