@@ -26,7 +26,7 @@ else:
 __all__ = ["Options", "Summary", "TraceSummary", "combine", "summarize"]
 
 # With fewer files, reading again the few that are shown in full could cost more than is saved.
-_FEWEST_BRIEF = 16
+_FEWEST_FOR_ROWS = 16
 
 
 class Summary(Struct, kw_only=True):
@@ -56,14 +56,16 @@ def summarize(
 ) -> Summary:
     """Summarize files, folders and URLs. What cannot be read is listed, not raised.
 
-    `in_full` picks the traces that are shown in full. Among many, the others may be left brief.
+    `in_full` is for the default report, and picks the traces of which that shows more than a row.
+    What it does not show is left out.
     """
     found = discover(paths, all_runs=all_runs, whole_runs=True)
     sources = found.sources
     reduce = partial(reduce_all, for_job=len(sources) > 1, scheduler=scheduler, progress=progress)
-    if not in_full or len(sources) < _FEWEST_BRIEF or any(s.case or s.history for s in sources):
+    options = replace(options, depth="screen") if in_full else options
+    if not in_full or len(sources) < _FEWEST_FOR_ROWS or any(s.case or s.history for s in sources):
         return combine(found, with_captures(sources, partial(reduce, options=options)))
-    results = with_captures(sources, partial(reduce, options=replace(options, brief=True)))
+    results = with_captures(sources, partial(reduce, options=replace(options, depth="row")))
     summary = combine(found, results)
     files = {file_and_rank(trace.path)[0] for trace in in_full(summary)}
     again = [

@@ -3,12 +3,12 @@
 import posixpath
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from urllib.parse import unquote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from tracekit.analysis.arithmetic.counting import Counted, count_work
 from tracekit.analysis.attribution import Attribution, microseconds
 from tracekit.analysis.cuda_graphs.model import Graphs
 from tracekit.analysis.device import Device, Step, device_time
@@ -49,7 +49,11 @@ from tracekit.trace.helpers import in_thread
 from tracekit.trace.table import Trace
 from tracekit.wording import counted, duration, size
 
+if TYPE_CHECKING:
+    from tracekit.analysis.arithmetic.counting import Counted
+
 _T = TypeVar("_T")
+# With fewer host events, a second thread saves under 10 ms.
 _WORTH_A_THREAD = 100_000
 
 
@@ -57,13 +61,14 @@ class Options(Struct, frozen=True):
     """`details` adds what needs shapes and kernel arguments, such as efficiency.
 
     `sort` is a field of `Operator`, and `match` a regular expression for operators' names.
-    `brief` is for a trace that gets one row among many: it leaves out the critical path, why the
-    device waits, and the tables of phases, operators and kernels.
+    `depth` leaves out what will not be shown. A "screen", the default report, has neither the parts
+    of the critical path nor why the device waits. A "row" among many traces has no critical path,
+    and no table of phases, operators or kernels.
     """
 
     details: bool = True
     by_shape: bool = False
-    brief: bool = False
+    depth: Literal["row", "screen", "full"] = "full"
     sort: str | None = None
     match: str | None = None
     peaks: Peaks = Peaks()
@@ -168,28 +173,49 @@ class Analysed:
         return summary
 
     def _summary(self, options: Options) -> TraceSummary:
-        trace, events, case = self.trace, self.events, self.source.case
+        events, case = self.events, self.source.case
         timing = step_timing(case.timings) if case else None
-        # Numpy lets go of the interpreter's lock, so two threads share a large trace's work.
-        beside = in_thread if len(trace.host) >= _WORTH_A_THREAD else _later
-        tables = beside(partial(self._tables, options, timing))
-        served, gaps, replayer = serving(events), find_gaps(events), Replayer(events, timing)
-        device, per_step = device_time(events, gaps, self.lines, causes=not options.brief)
-        memory = memory_use(events, self.tree, case, self.lines)
-        variables = case.environment.variables if case else {}
+        # Numpy lets go of the interpreter's lock, so two threads can share a large trace's work.
+        start = in_thread if len(self.trace.host) >= _WORTH_A_THREAD else _at_once
+        figures = start(partial(self._figures, options, timing))
+        replayer, path = Replayer(events, timing), None
+        if options.depth != "row":
+            path = critical_path(replayer, self.tree, self.lines, parts=options.depth == "full")
+        summary, gaps = figures()
         evidence = Evidence(
-            events, gaps, device, memory, timing, variables, replayer, self.lines, case
+            events=events,
+            gaps=gaps,
+            device=summary.device,
+            memory=summary.memory,
+            timing=timing,
+            variables=case.environment.variables if case else {},
+            replayer=replayer,
+            lines=self.lines,
+            case=case,
         )
-        path = None if options.brief else critical_path(replayer, self.tree, self.lines)
-        found, not_checked = findings(evidence), unchecked(evidence)
-        del evidence, replayer  # The graph is as large as the event table.
-        by_phase, ratio, by_operator, by_kernel = tables()
+        return replace(
+            summary, critical_path=path, findings=findings(evidence), unchecked=unchecked(evidence)
+        )
+
+    def _figures(self, options: Options, timing: StepTiming | None) -> tuple[TraceSummary, Gaps]:
+        """All that needs no dependency graph."""
+        trace, events, case = self.trace, self.events, self.source.case
+        is_row = options.depth == "row"
+        # These come first, as the other thread begins by inferring the phases that the rest needs.
+        by_operator = OperatorTable() if is_row else _selected(operators(trace), options)
+        by_kernel, gaps = (
+            [] if is_row else kernels(events, details=options.details),
+            find_gaps(events),
+        )
+        by_phase, ratio = self._phases(timing, is_row)
+        device, per_step = device_time(events, gaps, self.lines, causes=options.depth == "full")
+        memory = memory_use(events, self.tree, case, self.lines)
         timed_us = timing.step_us.median if timing else None
-        work = count_work(events) if options.details else None
+        work = self._work() if options.details else None
         has_shapes = work is not None or not options.details  # Unread shapes are not missing.
         by_module = self._modules(work)
         shown_peaks = peaks(memory)
-        return TraceSummary(
+        summary = TraceSummary(
             path=displayable(self.source.path),
             label=label(self.source),
             run=self.source.run and displayable(self.source.run),
@@ -203,7 +229,7 @@ class Analysed:
             world_size=trace.world_size,
             environment=case.environment if case else None,
             headline=headline(events, timing, ratio, shown_peaks),
-            critical_path=path,
+            critical_path=None,
             peaks=shown_peaks,
             missing=missing(
                 events, has_timing=bool(timing), has_memory=bool(memory), has_shapes=has_shapes
@@ -217,16 +243,16 @@ class Analysed:
             timing=timing,
             backward_forward=ratio,
             phases=by_phase,
-            serving=served,
+            serving=serving(events),
             device=device,
             graphs=self.graphs,
             per_step=per_step,
             memory=memory,
             model=case.model if case else None,
-            findings=found,
-            unchecked=not_checked,
+            findings=[],
+            unchecked=[],
             warnings=self._warnings(per_step, memory),
-            operators=_selected(by_operator, options),
+            operators=by_operator,
             operators_by_shape=(
                 _selected(operators(trace, by_shape=True), options) if options.by_shape else None
             ),
@@ -243,17 +269,18 @@ class Analysed:
             loading=case.loading if case else [],
             compilation=compiled(self.lines, case.compilation if case else None),
         )
+        return summary, gaps
 
-    def _tables(
-        self, options: Options, timing: StepTiming | None
-    ) -> tuple[dict[str, Phase], Ratio, OperatorTable, list[Kernel]]:
-        events = self.events
+    def _phases(self, timing: StepTiming | None, is_row: bool) -> tuple[dict[str, Phase], Ratio]:
+        """All that needs the host's time piece by piece, which is too large to keep."""
+        events, spent = self.events, None if is_row else host_time(self.events)
         wall = {name: spread.mean for name, spread in timing.phase_us.items()} if timing else {}
-        if options.brief:
-            return {}, backward_forward(events, None, wall), OperatorTable(), []
-        by_operator, by_kernel = operators(self.trace), kernels(events, details=options.details)
-        spent = host_time(events)
-        return phases(events, spent), backward_forward(events, spent, wall), by_operator, by_kernel
+        return phases(events, spent) if spent else {}, backward_forward(events, spent, wall)
+
+    def _work(self) -> "Counted | None":
+        from tracekit.analysis.arithmetic.counting import count_work
+
+        return count_work(self.events)
 
     def _lines(self, gaps: Gaps, device: str | None) -> list[Line] | None:
         if self.lines is None:
@@ -269,7 +296,7 @@ class Analysed:
         rows = operators(self.trace, by_shape=options.by_shape, without=self.events.compiling)
         return _selected(rows, options)
 
-    def _modules(self, work: Counted | None) -> list[Module]:
+    def _modules(self, work: "Counted | None") -> list[Module]:
         if self.tree is None:
             return []
         case = self.source.case
@@ -304,8 +331,9 @@ class Analysed:
         return warnings
 
 
-def _later(function: Callable[[], _T]) -> Callable[[], _T]:
-    return function
+def _at_once(function: Callable[[], _T]) -> Callable[[], _T]:
+    result = function()
+    return lambda: result
 
 
 def label(source: Source) -> str:
