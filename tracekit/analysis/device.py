@@ -73,25 +73,36 @@ class Device(Breakdown, kw_only=True):
 
 
 def device_time(
-    events: Attribution, gaps: Gaps, lines: LineMap | None = None, *, causes: bool = True
+    events: Attribution, gaps: Gaps, lines: LineMap | None = None, *, in_detail: bool = True
 ) -> tuple[Device, list[Step]]:
-    """`causes` adds what the host does while the device waits, and how launches queue."""
-    trace, device, gpus = events.trace, events.trace.device, gaps.gpus
-    if not len(device):
-        return Device(), _steps(events, [{}] * len(events.steps))
-    start, end = events.step_windows
-    start, end = np.append(start, events.busy[0][0]), np.append(end, events.busy[1][-1])
-    times = _times(events, gpus, start, end)
+    """`in_detail` adds the device's time in each step, why it waits, and how launches queue."""
+    no_figures: list[_Figures] = [{}] * len(events.steps)
+    if not len(events.trace.device):
+        return Device(), _steps(events, no_figures)
+    start, end = events.busy[0][:1], events.busy[1][-1:]
+    if not in_detail:
+        whole = _times(events, gaps.gpus, start, end)
+        return _overall(events, gaps.gpus, whole), _steps(events, no_figures)
+    times = _times(events, gaps.gpus, *map(np.append, events.step_windows, (start, end)))
     in_steps, whole = times[..., :-1], times[..., -1:]
-    outside = whole - in_steps.sum(axis=2, keepdims=True)
-    duration = device.duration
+    summary = _overall(events, gaps.gpus, whole)
+    summary.idle_by_cause_us = gaps.mean_by_cause_us()
+    summary.host_while_idle = host_activities(events, gaps, lines)
+    summary.launch_delay_us, summary.queue_depth = _launch_figures(events, gaps.gpus)
+    if len(events.steps):
+        outside = whole - in_steps.sum(axis=2, keepdims=True)
+        summary.outside_steps = Breakdown(**_mean_gpu(outside)[0])
+    return summary, _steps(events, _mean_gpu(in_steps))
+
+
+def _overall(events: Attribution, gpus: Gpus, times: Array) -> Device:
+    trace, duration = events.trace, events.trace.device.duration
     by_class = sum_by(events.kernel_class, duration, len(KernelClass))
-    no_operator = device.operator < 0
+    no_operator = trace.device.operator < 0
     replayed = at(graph_launches(trace), trace.issuer, False)
-    delay, depth = _launch_figures(events, gpus) if causes else (None, None)
     models = filter(None, map(trace.gpu, gpus.ids))
-    summary = Device(
-        **_mean_gpu(whole)[0],
+    return Device(
+        **_mean_gpu(times)[0],
         count=gpus.count,
         total_us=microseconds(duration.sum()),
         busy_us=microseconds(sum(map(arrays.length, gpus.busy)) / gpus.count),
@@ -101,18 +112,12 @@ def device_time(
         class_us={
             KernelClass(k).label: microseconds(by_class[k]) for k in arrays.largest(by_class)
         },
-        idle_by_cause_us=gaps.mean_by_cause_us(),
-        host_while_idle=host_activities(events, gaps, lines) if causes else [],
-        launch_delay_us=delay,
-        queue_depth=depth,
         by_device={
-            str(number): Breakdown(**_mean_gpu(whole[:, [index]])[0])
+            str(number): Breakdown(**_mean_gpu(times[:, [index]])[0])
             for index, number in enumerate(gpus.ids)
             if gpus.count > 1
         },
-        outside_steps=Breakdown(**_mean_gpu(outside)[0]) if len(events.steps) else None,
     )
-    return summary, _steps(events, _mean_gpu(in_steps))
 
 
 def _steps(events: Attribution, figures: list[_Figures]) -> list[Step]:

@@ -208,7 +208,7 @@ class Analysed:
             find_gaps(events),
         )
         by_phase, ratio = self._phases(timing, is_row)
-        device, per_step = device_time(events, gaps, self.lines, causes=options.depth == "full")
+        device, per_step = device_time(events, gaps, self.lines, in_detail=options.depth == "full")
         memory = memory_use(events, self.tree, case, self.lines)
         timed_us = timing.step_us.median if timing else None
         work = self._work() if options.details else None

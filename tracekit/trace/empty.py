@@ -1,6 +1,7 @@
-"""A trace with no events, for what is read from another kind of file."""
+"""Tables with no rows, and a trace of them for what is read from another kind of file."""
 
-from typing import Any
+from functools import cache
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -11,10 +12,16 @@ from tracekit.trace.table import (
     Markers,
     MemoryEvents,
     Spans,
+    Table,
     Trace,
 )
 
-_FLAGS = ("detached", "in_backward", "failed")
+_Table = TypeVar("_Table", bound=Table)
+_TYPES: dict[str, type] = {
+    "kind": np.uint8,
+    **dict.fromkeys(("detached", "in_backward", "failed"), bool),
+    **dict.fromkeys(("start", "end", "size", "address", "allocated", "reserved"), np.int64),
+}
 
 
 def empty_trace(path: str) -> Trace:
@@ -22,12 +29,12 @@ def empty_trace(path: str) -> Trace:
         path=path,
         names=[],
         tracks=[(0, 0)],
-        host=_empty(HostEvents),
-        device=_empty(DeviceEvents),
+        host=empty_table(HostEvents),
+        device=empty_table(DeviceEvents),
         track_names={},
-        frames=_empty(Spans),
-        markers=_empty(Markers),
-        memory=_empty(MemoryEvents),
+        frames=empty_table(Spans),
+        markers=empty_table(Markers),
+        memory=empty_table(MemoryEvents),
         memory_devices=[],
         flows=(np.empty(0, np.int64), np.empty(0, np.int64)),
         details=Details([]),
@@ -40,6 +47,10 @@ def empty_trace(path: str) -> Trace:
     )
 
 
-def _empty(table: Any) -> Any:
-    names = table.__struct_fields__
-    return table(*(np.empty(0, bool if name in _FLAGS else np.int64) for name in names))
+def empty_table(kind: type[_Table]) -> _Table:
+    return cast(_Table, _empty_table(kind))
+
+
+@cache
+def _empty_table(kind: type[Table]) -> Table:
+    return kind(*(np.empty(0, _TYPES.get(name, np.int32)) for name in kind.__struct_fields__))

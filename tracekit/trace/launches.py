@@ -84,6 +84,8 @@ def find_launches(device: Columns, host: Columns) -> Array:
 
 def link_markers(markers: Columns, host: Columns) -> None:
     """Sort the table, and give it the host rows that its correlation ids stand for."""
+    if not len(markers["start"]):
+        return
     sort_spans(markers, markers["track"], "kind", "correlation", "name")
     markers["launch"] = markers["wait_launch"] = np.full(len(markers["start"]), -1, np.int32)
     if (markers["kind"] == Kind.SYNC).any():

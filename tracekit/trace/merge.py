@@ -98,7 +98,7 @@ def _numbered_names(parts: list[Part], kinds: Array) -> tuple[list[str], Array]:
     texts = [text for part in parts for text in part.names]
     for index in np.flatnonzero(kinds == Kind.FRAME).tolist():
         texts[index] = _frame_name(texts[index])
-    written = np.array(list(map(without_secrets, texts)), object)
+    written = np.fromiter(map(without_secrets, texts), object, len(texts))
     order = np.argsort(written, kind="stable")
     in_order = written[order]
     is_new = np.ones(len(order), bool)

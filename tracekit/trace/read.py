@@ -13,6 +13,7 @@ from tracekit.store.snapshots import has_pickle_name, is_pickle
 from tracekit.trace import arrays, ascend, launches, merged_ranks
 from tracekit.trace.arrays import Array
 from tracekit.trace.decode import NO_TIME, Columns, Detail
+from tracekit.trace.empty import empty_table
 from tracekit.trace.helpers import cores
 from tracekit.trace.kinds import OUT_OF_MEMORY, Kind
 from tracekit.trace.limits import MOST_RANKS
@@ -204,6 +205,9 @@ def _unknown_categories(merged: Merged) -> list[str]:
 
 
 def _table(kind: type[_Table], columns: Columns) -> _Table:
+    """Empty tables are shared, since a small trace takes as long to hand over as it has arrays."""
+    if not len(columns["start"]):
+        return empty_table(kind)
     return kind(*(columns[name] for name in kind.__struct_fields__))
 
 
@@ -260,7 +264,6 @@ def _shift_to_origin(merged: Merged) -> int:
 def _sort_memory(memory: Columns, names: list[str]) -> list[str]:
     """Order the events, give them `device` and `failed` columns, and return the devices' names."""
     if not len(memory["start"]):
-        memory["device"], memory["failed"] = np.zeros(0, np.int64), np.zeros(0, bool)
         return []
     types = np.where(memory["device_type"] == 6, 1, memory["device_type"])
     key = arrays.combine(types, np.where(types == 0, 0, memory["device_id"]))
