@@ -1,5 +1,7 @@
 """Where the device's time goes."""
 
+from typing import Any
+
 import numpy as np
 from msgspec import Struct
 
@@ -13,7 +15,7 @@ from tracekit.analysis.timing import median
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, at, sum_by
 
-_Figures = dict[str, float | None]
+_Figures = dict[str, Any]
 
 
 class Breakdown(Struct, kw_only=True):

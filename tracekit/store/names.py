@@ -72,6 +72,11 @@ def without_secrets(text: str) -> str:
     return without_home(text)
 
 
+def each_without_secrets(texts: list[str]) -> list[str]:
+    """Quick for many names, of which few hold a path or a URL."""
+    return [without_secrets(text) if "/" in text or "\\" in text else text for text in texts]
+
+
 def without_keys(message: str) -> str:
     """A stored message, less all that looks like a secret. Older runs kept an error's own words."""
     message = re.sub(_LABELLED_SECRET, rf"\1{_HIDDEN}", without_secrets(message))

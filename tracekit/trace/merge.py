@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 from msgspec import Struct
 
-from tracekit.store.names import without_secrets
+from tracekit.store.names import each_without_secrets
 from tracekit.trace.arrays import Array, at
 from tracekit.trace.decode import Columns, Group, Part
 from tracekit.trace.kinds import Kind
@@ -98,7 +98,7 @@ def _numbered_names(parts: list[Part], kinds: Array) -> tuple[list[str], Array]:
     texts = [text for part in parts for text in part.names]
     for index in np.flatnonzero(kinds == Kind.FRAME).tolist():
         texts[index] = _frame_name(texts[index])
-    written = np.fromiter(map(without_secrets, texts), object, len(texts))
+    written = np.fromiter(each_without_secrets(texts), object, len(texts))
     order = np.argsort(written, kind="stable")
     in_order = written[order]
     is_new = np.ones(len(order), bool)

@@ -345,7 +345,7 @@ class Trace(Struct, frozen=True, eq=False, kw_only=True, dict=True):
 
     def _used_names(self, table: Table) -> list[str]:
         if (used := self._names_of.get(table)) is None:
-            used = self._names_of[table] = [self.names[n] for n in table.distinct_names.tolist()]
+            used = self._names_of[table] = [self.names[n] for n in table.distinct_names.data]
         return used
 
     @cached_property
