@@ -10,7 +10,7 @@ from tests.build import training
 from tests.summary.runs import write_run
 from tracekit.report.data import as_csv, as_json
 from tracekit.report.text import render, shown_in_full
-from tracekit.summary import summarize
+from tracekit.summary import Options, summarize
 
 
 def test_cases_stand_side_by_side_with_their_speed_ups(tmp_path):
@@ -116,6 +116,26 @@ def test_among_many_ranks_only_a_trace_shown_in_full_gets_every_table(tmp_path):
     summary = summarize([tmp_path], in_full=shown_in_full)
     assert [trace.label for trace in summary.traces if trace.operators] == ["alone.json"]
     assert render(summary) == render(summarize([tmp_path]))
+
+
+def test_the_default_report_shows_nothing_that_is_left_out_for_it(shared):
+    paths = sorted((shared / "traces").glob("*.json.gz"), key=os.path.getsize)[:12]
+    options = Options(details=False)
+    for path in paths:
+        quick = summarize([path], options, in_full=shown_in_full)
+        assert render(quick) == render(summarize([path], options))
+
+
+def test_a_large_traces_second_thread_and_blocks_change_nothing(tmp_path, monkeypatch):
+    path = training(5).write(tmp_path / "trace.json")
+    usual = as_json(summarize([path]))
+    monkeypatch.setattr("tracekit.summary.trace._WORTH_A_THREAD", 0)
+    monkeypatch.setattr("tracekit.trace.arrays.BLOCK", 7)
+    assert as_json(summarize([path])) == usual
+
+    monkeypatch.setattr("tracekit.summary.trace.kernels", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        summarize([path])
 
 
 def test_csv_gives_early_rows_the_columns_that_come_late():

@@ -203,10 +203,8 @@ class Analysed:
         is_row = options.depth == "row"
         # These come first, as the other thread begins by inferring the phases that the rest needs.
         by_operator = OperatorTable() if is_row else _selected(operators(trace), options)
-        by_kernel, gaps = (
-            [] if is_row else kernels(events, details=options.details),
-            find_gaps(events),
-        )
+        by_kernel = [] if is_row else kernels(events, details=options.details)
+        gaps = find_gaps(events)
         by_phase, ratio = self._phases(timing, is_row)
         device, per_step = device_time(events, gaps, self.lines, in_detail=options.depth == "full")
         memory = memory_use(events, self.tree, case, self.lines)
