@@ -1,6 +1,5 @@
 """Where a command's results, warnings and progress go."""
 
-import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,7 +73,11 @@ def chosen_format(form: str | None, output: Path | None, among: Sequence[str] = 
 
 
 def width() -> int:
-    return max(shutil.get_terminal_size().columns, 40) if _is_terminal(sys.stdout) else 80
+    if not _is_terminal(sys.stdout):
+        return 80
+    import shutil
+
+    return max(shutil.get_terminal_size().columns, 40)
 
 
 def _is_terminal(stream: TextIO | None) -> bool:

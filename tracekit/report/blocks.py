@@ -3,7 +3,6 @@
 Blocks hold raw text. Each layout escapes it in its own way.
 """
 
-import html
 import os
 import textwrap
 import unicodedata
@@ -252,6 +251,8 @@ def _markdown_cell(text: str) -> str:
 
 
 def as_html(blocks: Sequence[Block]) -> str:
+    import html
+
     def element(tag: str, text: str, style: str = "") -> str:
         return f'<{tag} style="{style}">{html.escape(printable(text))}</{tag}>'
 
