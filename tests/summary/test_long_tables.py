@@ -11,6 +11,7 @@ import pytest
 import tracekit
 from tests.build import Builder, training
 from tests.summary.test_cli import run
+from tracekit.summary import cache
 
 COUNT = 4500
 NAMES = [f'={"long " * 20}"{number}", é' for number in range(COUNT)]
@@ -55,3 +56,13 @@ def test_every_row_is_shown_and_differs(path, form):
     rows = [line for line in lines if "long long" in line]
     assert len({row.partition("é")[0] for row in rows}) == COUNT
     assert "4.50 ms" in rows[0] and "1.00 µs" in rows[-1]
+
+
+def test_a_lone_trace_is_read_once_for_its_html_report(tmp_path, monkeypatch):
+    path = training().write(tmp_path / "t.json")
+    monkeypatch.setattr("tracekit.summary.cache.SETTLED_NS", 0)
+    monkeypatch.delattr("tracekit.viewer.events.EventPages.read")
+    read, reads = cache.read_trace, []
+    monkeypatch.setattr(cache, "read_trace", lambda *a, **k: reads.append(a) or read(*a, **k))
+    assert 'data-block="window 0"' in run(path, "--format", "html").stdout
+    assert len(reads) == 1

@@ -46,12 +46,12 @@ FOR_THE_OLD_PLUGIN = (
 
 
 @pytest.fixture(scope="session")
-def logdir(tmp_path_factory, cli):
+def logdir(tmp_path_factory, cli, warm_cli):
     """Two runs of a scenario, jobs, built traces of each kind, and real GPU traces."""
     base = tmp_path_factory.mktemp("viewer")
     folder = base / "my träces"
     (base / "tiny.py").write_text(SCENARIO)
-    cli("record", base / "tiny.py", "--out", folder, "--device", "cpu", "--samples", "3")
+    warm_cli("record", base / "tiny.py", "--out", folder, "--device", "cpu", "--samples", "3")
     (run,) = (folder / "tiny").iterdir()
     _copy_as_older_and_quicker(run, folder / "tiny" / "2000-01-01")
 

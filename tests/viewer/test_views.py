@@ -92,8 +92,7 @@ def check_views(viewer, path, trace):
       const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
       return new Uint32Array(data.buffer).filter((p) => (p & 255) + 15 < (p >> 16 & 255)).length;
     }"""
-    assert frame.evaluate(coloured) > 500
-    assert frame.evaluate(coloured) < 400_000
+    assert 500 < frame.evaluate(coloured) < 400_000
 
 
 def test_a_recorded_case(viewer, summary, case):
@@ -194,9 +193,14 @@ def test_a_redraw_does_not_undo_a_change_of_address(viewer):
     assert viewer.state["view"] == "kernels"
 
 
-def test_compare(viewer, open_viewer, logdir, cli, tmp_path):
+@pytest.fixture(scope="module")
+def cases(logdir, cli):
     runs = sorted((logdir / "tiny").iterdir())
-    cases = json.loads(cli("compare", *runs, "--format", "json").stdout)["cases"]
+    return json.loads(cli("compare", *runs, "--format", "json").stdout)["cases"]
+
+
+def test_compare(viewer, open_viewer, logdir, cli, cases, tmp_path):
+    runs = sorted((logdir / "tiny").iterdir())
     if viewer.live:
         viewer.open(view="compare")
     else:

@@ -17,6 +17,7 @@ from tracekit.errors import TracekitError, UsageError
 
 if TYPE_CHECKING:
     from tracekit.report.sections.view import View
+    from tracekit.store.discover import Source
     from tracekit.summary import Summary
 
 _SECTIONS = (
@@ -118,20 +119,26 @@ def command(
         peaks=Peaks(peak_tflops, peak_gbps),
     )
     in_full = text.shown_in_full if form in ("text", "markdown") and not sections else None
+    lone = None
     with out.progress_bar("Reading") as progress:
-        summary = summarize(
-            paths,
-            options,
-            all_runs=all_runs,
-            scheduler=scheduler,
-            progress=progress,
-            in_full=in_full,
-        )
+        if form == "html" and not scheduler:
+            from tracekit.viewer import html
+
+            summary, lone = html.read(paths, options, all_runs=all_runs, progress=progress)
+        else:
+            summary = summarize(
+                paths,
+                options,
+                all_runs=all_runs,
+                scheduler=scheduler,
+                progress=progress,
+                in_full=in_full,
+            )
     unreadable = [skipped.path for skipped in summary.skipped if skipped.error]
     out.refuse_overwriting(output, [*paths, *unreadable, *(trace.path for trace in summary.traces)])
     if summary.traces or form == "json":
         view = View(sections, top, unfold, (*paths, "--all-runs") if all_runs else paths)
-        out.emit(_render(summary, form, view, table), output)
+        out.emit(_render(summary, form, view, table, lone), output)
     out.tell(text.problems(summary))
     if not summary.traces and not any(skipped.error for skipped in summary.skipped):
         notes = " ".join(summary.notes)
@@ -169,7 +176,7 @@ def _checked_table(name: str, by_shape: bool) -> str:
 
 
 def _render(
-    summary: "Summary", form: str, view: "View", table: str
+    summary: "Summary", form: str, view: "View", table: str, lone: "Source | None"
 ) -> str | bytes | Iterable[bytes]:
     from tracekit.report import blocks, data, text
 
@@ -183,7 +190,7 @@ def _render(
     if form == "html":
         from tracekit.viewer import html
 
-        return html.render(summary)
+        return html.render(summary, lone=lone)
     from tracekit.summary import tables
 
     if parts := tables.in_columns(summary, table):

@@ -199,6 +199,7 @@ def reduced(
             else:
                 fresh = [reduce_analysed(one, options)]
         except FileError as error:
+            error.path = source.path
             fresh = [Skipped.of(error, named=source.named)]
     else:
         fresh = reduce_all([sources[i] for i in missing], options, for_job=True, progress=progress)

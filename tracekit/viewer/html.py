@@ -5,6 +5,8 @@ import hashlib
 import json
 import re
 import zlib
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,10 @@ from tracekit.compare import Comparison, compare_sides
 from tracekit.compare.sides import load_side
 from tracekit.errors import FileError, TracekitError
 from tracekit.store.case import Run
-from tracekit.summary import Summary, TraceSummary, summarize
+from tracekit.store.discover import Source, discover
+from tracekit.summary import Options, Summary, TraceSummary, cache, combine, summarize
+from tracekit.summary.captures import with_captures
+from tracekit.trace.parallel import Progress
 from tracekit.viewer import assets, pages, tunings
 from tracekit.viewer.comparison import comparison_page, relocated_comparison, usual_pair
 from tracekit.viewer.events import EventPages
@@ -39,7 +44,23 @@ _TEXT = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')  # a string in JSON
 _ENTRY = 'import "tracekit/file.js";'
 
 
-def render(summary: Summary, comparison: Comparison | None = None, cap: int = SIZE_CAP) -> bytes:
+def read(
+    paths: Iterable[str], options: Options, *, all_runs: bool, progress: Progress
+) -> tuple[Summary, Source | None]:
+    """As `summarize`. A lone trace's events are kept for `render`, and its source is given."""
+    found = discover(paths, all_runs=all_runs, whole_runs=True)
+    reduce = partial(cache.reduced, options=options, progress=progress)
+    summary = combine(found, with_captures(found.sources, reduce))
+    is_lone = len(found.sources) == len(summary.traces) == 1
+    return summary, found.sources[0] if is_lone else None
+
+
+def render(
+    summary: Summary,
+    comparison: Comparison | None = None,
+    cap: int = SIZE_CAP,
+    lone: Source | None = None,
+) -> bytes:
     """The report opens at the comparison if one is given. A summary that has a pair of runs, or
     of traces, gets its own."""
     folders = [trace.run for trace in summary.traces if trace.run]
@@ -67,7 +88,8 @@ def render(summary: Summary, comparison: Comparison | None = None, cap: int = SI
             f"The list of {counted(len(summary.traces), 'trace')} alone is over the report's "
             f"limit of {size(cap)}. Summarize fewer at once, or use `tracekit view`."
         )
-    contents = _Contents(summary, roots, room, {run.path for run in briefs if run.superseded})
+    older_runs = {run.path for run in briefs if run.superseded}
+    contents = _Contents(summary, roots, room, older_runs, lone)
     index |= {"left_out": contents.left_out, "with_events": contents.with_events}
     return b"".join([head, *contents.blocks, _block("index", index), b"</body></html>\n"])
 
@@ -154,11 +176,13 @@ class _Contents:
     Small traces go first, and leave what they do not need to the large ones.
     """
 
-    def __init__(self, summary: Summary, roots: Roots, room: int, older_runs: set[str]) -> None:
+    def __init__(
+        self, summary: Summary, roots: Roots, room: int, older_runs: set[str], lone: Source | None
+    ) -> None:
         self.blocks: list[bytes] = []
         self.left_out: list[str] = []
         self.with_events: list[str] = []
-        self._roots = roots
+        self._roots, self._lone = roots, lone
         self._position = {trace.path: position for position, trace in enumerate(summary.traces)}
         first, rest = _by_interest(summary)
         first.sort(key=lambda trace: bool(trace.run and roots.name(trace.run) in older_runs))
@@ -199,7 +223,8 @@ class _Contents:
         for done, trace in enumerate(traces):
             share = room // (len(traces) - done)
             try:
-                events = EventPages.read(trace)
+                lone = self._lone and EventPages(cache.analysed(self._lone), trace)
+                events = lone or EventPages.read(trace)
             except FileError as error:  # as when only a cluster's workers can reach it
                 self.left_out.append(f"{self._roots.name(trace.path)}: {error.reason}")
                 continue
