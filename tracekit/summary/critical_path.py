@@ -100,7 +100,7 @@ def critical_path(
     top = _events(trace, totals, MOST_PARTS)
     title = f"{'unprofiled ' if unprofiled else ''}critical path{part}"
     largest_parts = top if steady is totals else _events(trace, steady, _MOST_NAMED)
-    cause, sentence = _bound(path, steady, largest_parts, since, title)
+    cause, sentence = _bound(replayer, path, steady, largest_parts, since, title)
 
     def split(kind: str, label: Array, names: Sequence[str]) -> list[Part]:
         """The largest parts, given each host row's index into `names`, or -1."""
@@ -119,7 +119,7 @@ def critical_path(
         by_phase=split("phase", events.phase, events.phase_names) if parts else [],
         by_module=by_module,
         by_line=by_line,
-        inferred_waits=sum(replayer.graph.inferred_waits().values()),
+        inferred_waits=sum(replayer.graph.inferred_waits.values()),
         note=inference_note(replayer.graph),
     )
 
@@ -199,7 +199,7 @@ def _events(trace: Trace, totals: Totals, most: int) -> list[Part]:
 
 
 def _bound(
-    path: Path, totals: Totals, top: list[Part], since: int | None, title: str
+    replayer: Replayer, path: Path, totals: Totals, top: list[Part], since: int | None, title: str
 ) -> tuple[Cause, str]:
     """What takes most of the time, and a sentence that says so."""
     events, whole = path.graph.events, totals.by_cause.sum()
@@ -212,7 +212,7 @@ def _bound(
             return "the device's kernels"
         if cause == Cause.PYTHON and totals.by_host_row[events.compiling].sum() > half:
             return "compiling"
-        if cause == Cause.LAUNCHING and setting_up_time(events, totals) > half:
+        if cause == Cause.LAUNCHING and setting_up_time(replayer, totals) > half:
             return "the host setting up and launching work"
         if cause == Cause.UNKNOWN and path.totals(since, cause).on_host > half:
             return "host time that the trace does not explain"
@@ -242,7 +242,7 @@ def shown_name(part: Part) -> str:
 
 
 def inference_note(graph: Graph) -> Note | None:
-    inferred = graph.inferred_waits()
+    inferred = graph.inferred_waits
     if not inferred:
         return None
     which = " and ".join(f"{counted(count, 'wait')} {_WAITS[r]}" for r, count in inferred.items())

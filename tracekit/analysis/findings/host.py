@@ -218,7 +218,7 @@ def _share_launching(evidence: Evidence) -> float:
     if arrays.length(events.busy) > (1 - _MOSTLY_LAUNCHING) * (last - first):
         return 0
     totals = replayer.path().totals(cause=Cause.LAUNCHING)
-    return float((totals.by_cause.sum() - setting_up_time(events, totals)) / max(last - first, 1))
+    return float((totals.by_cause.sum() - setting_up_time(replayer, totals)) / max(last - first, 1))
 
 
 def _share_in_short_gaps(evidence: Evidence) -> float:
@@ -311,7 +311,7 @@ def cold_start(evidence: Evidence) -> Finding | None:
         first = duration(events.step_time[0] / 1000)
         message = f"The first step takes {first}, and the others {usual}."
     elif steps.whole < 2:
-        rows = np.flatnonzero(waste.setting_up(events) & (host.duration > SETTING_UP_NS))
+        rows = np.flatnonzero(evidence.replayer.setting_up & (host.duration > SETTING_UP_NS))
         if not len(rows):
             return None
         slowest = rows[arrays.largest(host.end[rows] - host.start[rows], 3)].tolist()

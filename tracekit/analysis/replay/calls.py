@@ -102,6 +102,8 @@ def _blocking_copies(streams: Streams, blocking: Array) -> Array:
 
 def _whole_device(streams: Streams, calls: Array) -> Links:
     """Another GPU's streams are linked only where they had ended, as the call names no device."""
+    if not len(calls):
+        return NO_LINKS
     tracks = np.array(list(streams.rows), np.int64)
     calls, tracks = np.repeat(calls, len(tracks)), np.tile(tracks, len(calls))
     return _blocked(streams, streams.last_issued(tracks, streams.trace.host.start[calls]), calls)
@@ -149,6 +151,8 @@ def _unseen_waits(streams: Streams) -> Links:
     pause = np.flatnonzero(np.diff(points.time[: points.first_on_device]) > _LONG_PAUSE_NS) + 1
     pause = pause[~among(pause, points.lane_starts)]
     pause = pause[at(host.kind, points.owner[pause], Kind.STEP) == Kind.STEP]
+    if not len(pause):
+        return NO_LINKS
     began, ended = points.time[pause - 1], points.time[pause]
     issued = streams.in_order
     count = np.searchsorted(streams.issued[issued], ended)
@@ -174,6 +178,8 @@ def queue_links(streams: Streams, gpus: Gpus) -> list[Links]:
         calls, done = launch[rows], rows[np.argsort(streams.end[rows], kind="stable")]
         finished = np.searchsorted(streams.end[done], host.end[calls], "right")
         depth = np.arange(1, len(rows) + 1) - finished
+        if depth.max(initial=0) < _FEWEST_STALLS and len(rows) <= QUEUE_LIMIT:
+            continue
         stalled = _stalled(depth, host.end[calls] - host.start[calls])
         limit = max(int(depth.max(initial=0)), 1 if stalled.any() else QUEUE_LIMIT)
         checked = np.arange(limit, len(rows), max(limit // _CHECKS_PER_QUEUE, 1))

@@ -40,11 +40,10 @@ def piece_causes(graph: Graph) -> Array:
     causes = np.empty(len(points), np.int8)
     of_owners(_row_causes(graph, drives_device), points.owner, causes[:first])
     causes[first::2] = Cause.LAUNCHING
-    causes[first + 1 :: 2] = np.select(
-        [events.is_compute, events.kernel_class == KernelClass.COLLECTIVE],
-        [Cause.COMPUTE, Cause.COMMUNICATION],
-        Cause.COPIES,
-    )
+    runs = causes[first + 1 :: 2]
+    runs[:] = Cause.COPIES
+    runs[events.kernel_class == KernelClass.COLLECTIVE] = Cause.COMMUNICATION
+    runs[events.is_compute] = Cause.COMPUTE
     for track, lane in points.threads.items():
         if graph.threads.gloo[track] and track != graph.threads.caller:
             causes[lane] = Cause.COMMUNICATION
@@ -57,11 +56,11 @@ def piece_causes(graph: Graph) -> Array:
         rows = points.owner[long[on_host]]
         causes[long[on_host]] = _long_launching(graph, rows, time[on_host], launches)
     causes[_waits_for_stages(graph)] = Cause.UNKNOWN
-    woken = graph.links[
-        graph.holds & (graph.links.reason == Reason.THREAD) & (graph.delay < WAKING_NS)
-    ]
-    by_collective = causes[woken.source] == Cause.COMMUNICATION
-    causes[woken.target[by_collective & (woken.during == woken.target)]] = Cause.COMMUNICATION
+    if graph.threads.gloo.any():
+        links = graph.links
+        woken = links[graph.holds & (links.reason == Reason.THREAD) & (graph.delay < WAKING_NS)]
+        by_collective = causes[woken.source] == Cause.COMMUNICATION
+        causes[woken.target[by_collective & (woken.during == woken.target)]] = Cause.COMMUNICATION
     causes[ORIGIN] = Cause.UNKNOWN
     return causes
 

@@ -157,17 +157,17 @@ def is_first_step_cold(events: Attribution) -> bool:
     return len(time) > 1 and bool(time[0] >= _COLD_FACTOR * time[1:].max())
 
 
-def setting_up_time(events: Attribution, totals: Totals) -> int:
+def setting_up_time(replayer: Replayer, totals: Totals) -> int:
     """A path's time in long calls that do once-only work."""
-    long = (totals.by_host_row > SETTING_UP_NS) & (events.trace.host.kind == Kind.RUNTIME)
-    return int(totals.by_host_row[long & waste.setting_up(events)].sum()) if long.any() else 0
+    long = (totals.by_host_row > SETTING_UP_NS) & (replayer.events.trace.host.kind == Kind.RUNTIME)
+    return int(totals.by_host_row[long & replayer.setting_up].sum()) if long.any() else 0
 
 
 def _warm_start(replayer: Replayer) -> Change:
     """Long set-up calls go. If the first step's host work still stands out, it shrinks to fit."""
     events, graph = replayer.events, replayer.graph
     points, steps, work = graph.points, events.steps, graph.work()
-    change = scaled(own_pieces(graph, waste.setting_up(events)) & (work > SETTING_UP_NS), 0)
+    change = scaled(own_pieces(graph, replayer.setting_up) & (work > SETTING_UP_NS), 0)
     if not is_first_step_cold(events):
         return change
     own = (replayer.causes != Cause.COMMUNICATION) & (change.factor > 0)

@@ -181,10 +181,14 @@ class Graph:
         points = self.points
         return [*(points.threads[t] for t in self.threads.working), *points.streams.values()]
 
+    @cached_property
     def inferred_waits(self) -> dict[Reason, int]:
         """How many points wait for something that the trace does not state."""
-        guessed = self.links[self.links.inferred]
-        reasons = guessed.reason[np.diff(guessed.target, prepend=ORIGIN) > 0]
+        inferred = self.links.inferred
+        if not inferred.any():
+            return {}
+        is_first = np.diff(self.links.target[inferred], prepend=ORIGIN) > 0
+        reasons = self.links.reason[inferred][is_first]
         return {Reason(r): int(n) for r, n in enumerate(np.bincount(reasons).tolist()) if n}
 
 

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tracekit.analysis import waste
 from tracekit.analysis.attribution import Attribution
 from tracekit.analysis.replay.causes import piece_causes
 from tracekit.analysis.replay.clock import Clock, Times
@@ -35,6 +36,10 @@ class Replayer:
         if self.speed is None:
             return None
         return Path(self.graph, self.causes, self.solved())
+
+    @cached_property
+    def setting_up(self) -> Array:
+        return waste.setting_up(self.events)
 
     @cached_property
     def clock(self) -> Clock:
