@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import tracekit
 from tests.build import MAIN, Builder, summary_of
 from tests.conftest import ROOT
-from tests.replay.simulator import run
+from tests.replay.simulator import LOADER, run
 from tests.replay.test_simulated import training
 from tests.summary.runs import ENVIRONMENT
 from tracekit.analysis.replay.changes import CHANGES
@@ -123,9 +123,24 @@ def test_backwards_timings_tell_whether_it_was_what_the_profiler_slowed(tmp_path
         trace.step(step, t, 40_000)
         trace.op("aten::linear", t, 10_000)
         trace.node("MmBackward0", t + 10_000, 30_000, step, MAIN)
-    record(trace, tmp_path, 30_000, backward=20_000)
+    record(trace, tmp_path, 30_000, forward=10_000, backward=20_000)
     found = tracekit.predict(tmp_path, scale={"linear": 0})
     assert found.after_step_us == pytest.approx(20_000, rel=0.01)
+
+
+def test_a_loop_that_waits_for_workers_hides_no_cost_of_the_profiler(tmp_path):
+    """The worker takes 40 ms either way, and the model 20 under the profiler but 15 without."""
+    trace = Builder()
+    for step in range(10):
+        t = step * 40_000
+        trace.step(step, t, 40_000)
+        trace.annotation(LOADER.replace("SingleProcess", "MultiProcessing"), t, 20_000)
+        trace.op("aten::set_", t + 19_990, 10)
+        trace.op("aten::linear", t + 20_000, 8000)
+        trace.node("MmBackward0", t + 28_000, 12_000, step, MAIN)
+    record(trace, tmp_path, 40_000, data=25_000, forward=5000, backward=10_000)
+    found = tracekit.predict(tmp_path, changes="no-data-loading")
+    assert (found.before_step_us, found.after_step_us) == pytest.approx((40_000, 15_000), rel=0.005)
 
 
 def test_slowed_ranks_keep_their_sleeps_and_wait_less_for_each_other(tmp_path):

@@ -19,7 +19,7 @@ from tracekit.trace.arrays import Array
 _TOGETHER_NS = 1_000_000
 # The first stage's effect is not in proportion, since short pieces soon have no more to give.
 _CUTS = (
-    *(Cut(Stage.CALLS, share) for share in (1 / 8, 1 / 4, 1 / 2, 1)),
+    *(Cut(Stage.CALLS, share) for share in (0, 1 / 8, 1 / 4, 1 / 2, 1)),
     *(Cut(stage, 1) for stage in Stage if stage != Stage.CALLS),
 )
 
@@ -48,8 +48,8 @@ class Networks(Struct, frozen=True):
         """Between two of those, times are in proportion."""
         if cut is None or not self.cut:
             return self.traced
-        start = self.cut[cut.stage.start] if cut.stage.start else self.traced
-        own = {0.0: start} | {c.share: n for c, n in self.cut.items() if c.stage == cut.stage}
+        own = {0.0: self.cut[cut.stage.start]}
+        own |= {c.share: n for c, n in self.cut.items() if c.stage == cut.stage}
         low = max(share for share in own if share <= cut.share)
         high = min((share for share in own if share > cut.share), default=low)
         part = (cut.share - low) / ((high - low) or 1)
@@ -69,6 +69,7 @@ class RankGraph(Struct, frozen=True):
     before: Networks
     after: Networks
     unprofiled_step: float | None
+    has_phases: bool
     transfers: Transfers
     clock: Clock
     clock_points: Array
@@ -93,8 +94,8 @@ def rank_graph(replayer: Replayer, change: Change | None) -> RankGraph:
             speed = overhead.speed(cut)
             before.cut[cut] = graph.network(outline, None, speed)
             after.cut[cut] = graph.network(outline, change, speed)
-    timed = overhead.unprofiled_step if overhead else None
-    return RankGraph(before, after, timed, transfers, clock, clock_points)
+    timed = (overhead.unprofiled_step, overhead.has_phases) if overhead else (None, False)
+    return RankGraph(before, after, *timed, transfers, clock, clock_points)
 
 
 def _transfers(replayer: Replayer) -> Transfers:
@@ -159,11 +160,12 @@ def profilers_cost(ranks: list[RankGraph], met: list[Meetings], shifts: list[int
     if len(timed) < len(ranks):
         return None
 
-    def step(cut: Cut | None) -> float:
+    def step(cut: Cut) -> float:
         return median_step(replay_job(ranks, met, shifts, cut, changed=False))
 
     stages = [stage for stage in Stage if all(Cut(stage, 1) in rank.before.cut for rank in ranks)]
-    return fit(step, stages, step(None), sum(timed) / len(timed))
+    has_phases = any(rank.has_phases for rank in ranks)
+    return fit(step, stages, sum(timed) / len(timed), has_phases=has_phases)
 
 
 def replay_job(

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.analysis.attribution import BACKWARD
+from tracekit.analysis.attribution import DATA, NO_PHASE, OTHER
 from tracekit.analysis.replay.causes import LONG_PAUSE_NS, Cause
 from tracekit.analysis.replay.graph import Graph
-from tracekit.analysis.timing import StepTiming, median
+from tracekit.analysis.timing import UPDATE, StepTiming, median
 from tracekit.trace.arrays import Array, at, sum_by
 
 # The profiler works at each start and end of an event, for some microseconds. With shapes, stacks
@@ -26,17 +26,23 @@ _CLOSE_ENOUGH = 0.002
 
 
 class Stage(IntEnum):
-    """What is shortened. Each is tried only if the one before cannot explain the difference."""
+    """What is shortened. Each is tried only if those before cannot explain the difference.
 
-    CALLS = 0  # Each of the profiler's calls gives up the same time.
-    BACKWARD = 1  # On a CPU, fresh pages slow the work too. Backward's own timings say how much.
-    WORK = 2  # All other work is taken to have been slowed alike.
-    EVERYTHING = 3  # So are loading and long pauses, though they mostly wait.
+    Beside a device there is only the first. On a CPU, fresh pages slow the work itself too.
+    """
+
+    CALLS = 0  # Each of the profiler's calls gives up the same time, or phases take their own.
+    ALIKE = 1  # Phases that communicate were slowed as the others were.
+    WORK = 2  # Work that no phase's timings tell of.
+    WAITS = 3  # That, and loading and long pauses, which nothing should have slowed.
+    EVERYTHING = 4
 
     @property
-    def start(self) -> "Cut | None":
-        """What has been taken off when it begins. The last two stages exclude each other."""
-        return None if self == Stage.CALLS else Cut(Stage(min(self - 1, Stage.BACKWARD)), 1)
+    def start(self) -> "Cut":
+        """What has been taken off when it begins. The last three stages exclude each other."""
+        if self == Stage.CALLS:
+            return Cut(self, 0)
+        return Cut(Stage(min(self - 1, Stage.ALIKE)), 1)
 
 
 class Cut(NamedTuple):
@@ -46,56 +52,121 @@ class Cut(NamedTuple):
     share: float
 
 
+class _Phases(NamedTuple):
+    """With `speed`, the `timed` pieces take as long as their phases did without the profiler.
+
+    `communicating` are those of phases whose timings hold waiting, and so tell nothing. `slower`
+    is the share of the timed ones that the profiler's calls do not explain.
+    """
+
+    speed: Array
+    timed: Array
+    communicating: Array
+    slower: float
+
+
 class Overhead:
     def __init__(self, graph: Graph, causes: Array, timing: StepTiming) -> None:
-        self._graph, self._causes, self._timing = graph, causes, timing
+        self._graph, self._causes = graph, causes
         self.unprofiled_step, first = timing.step_us.median * 1000, graph.points.first_on_device
         self._time = np.maximum(graph.recorded(slice(0, first)), 1).astype(np.float32)
         self._most = _MOST_COST_NS * _profiler_calls(graph) / self._time
         self._most[(causes[:first] == Cause.COMMUNICATION) | (causes[:first] == Cause.UNKNOWN)] = 0
-        # Beside a device, the rest is the device's, which is as recorded.
-        self.stages = list(Stage) if first == len(graph.points) else [Stage.CALLS]
+        on_cpu = first == len(graph.points)
+        self.stages = list(Stage) if on_cpu else [Stage.CALLS]
+        self._phases = self._from_phases(timing) if on_cpu else None
+
+    @property
+    def has_phases(self) -> bool:
+        return self._phases is not None
 
     def speed(self, cut: Cut) -> Array:
         """The factor for each piece's time."""
-        if cut.stage == Stage.CALLS:
-            speed = np.ones(len(self._graph.points), np.float32)
-            np.maximum(1 - cut.share * self._most, _LEAST_LEFT, out=speed[: len(self._most)])
-            return speed
-        speed, causes = self.speed(Cut(Stage.CALLS, 1)), self._causes
-        backward, slower = self._backward
-        speed[backward] *= 1 - slower * (cut.share if cut.stage == Stage.BACKWARD else 1)
-        if cut.stage == Stage.BACKWARD:
-            return speed
-        kept = causes == Cause.UNKNOWN
-        if cut.stage == Stage.WORK:
-            kept |= backward | (causes == Cause.DATA)
-            kept |= (causes == Cause.PYTHON) & (self._time >= LONG_PAUSE_NS)
-        speed[~kept] *= 1 - cut.share * _MOST_SHRINKING
+        phases, of_calls = self._phases, cut.share if cut.stage == Stage.CALLS else 1
+        speed = phases.speed.copy() if phases else self._without_calls(of_calls)
+        if phases and cut.stage >= Stage.ALIKE:
+            share = cut.share if cut.stage == Stage.ALIKE else 1
+            speed[phases.communicating] *= 1 - share * phases.slower
+        if cut.stage >= Stage.WORK:
+            kept = self._causes == Cause.UNKNOWN
+            if phases and cut.stage < Stage.EVERYTHING:
+                kept |= phases.timed
+            if cut.stage == Stage.WORK:
+                kept |= self._waits
+            speed[~kept] *= 1 - cut.share * _MOST_SHRINKING
+        return speed
+
+    def _without_calls(self, share: float) -> Array:
+        speed = np.ones(len(self._graph.points), np.float32)
+        np.maximum(1 - share * self._most, _LEAST_LEFT, out=speed[: len(self._most)])
         return speed
 
     @cached_property
-    def _backward(self) -> tuple[Array, float]:
-        """Its pieces, and the share of their time that its timings lack. It has no pieces here if
-        it was not timed, or if it communicates, since then its timings hold waiting."""
-        events, points = self._graph.events, self._graph.points
-        pieces = at(events.phase == BACKWARD, points.owner, False)
-        timed = self._timing.phase_us.get("backward")
-        if not timed or (self._causes[pieces] == Cause.COMMUNICATION).any():
-            return np.zeros(len(pieces), bool), 0
-        step = events.steps.steady_at(points.time[pieces] - 1)
-        time = (self._time * self.speed(Cut(Stage.CALLS, 1)))[pieces]
-        traced = median(sum_by(step + 1, time, events.steps.count + 1)[1:])
-        return pieces, min(max(1 - timed.median * 1000 / max(traced, 1), 0), _MOST_SHRINKING)
+    def _waits(self) -> Array:
+        waits: Array = (self._causes == Cause.PYTHON) & (self._time >= LONG_PAUSE_NS)
+        waits |= self._causes == Cause.DATA
+        return waits
+
+    def _from_phases(self, timing: StepTiming) -> _Phases | None:
+        """A step that waits, for a loader or for ranks, hides the cost that its phases show."""
+        events, phase = self._graph.events, _phase_of_pieces(self._graph)
+        if len(timing.phase_us) < 2:  # A step with no phases is all called forward.
+            return None
+        step = events.steps.steady_at(self._graph.points.time - 1) + 1
+
+        def usual(pieces: Array, speed: Array | float = 1) -> float:
+            time = (self._time * speed)[pieces]
+            return median(sum_by(step[pieces], time, events.steps.count + 1)[1:])
+
+        # Reading the clock at each change of phase costs a little too.
+        took = {name: one.median * 1000 for name, one in timing.phase_us.items() if name != UPDATE}
+        scale = min(self.unprofiled_step / max(sum(took.values()), 1), 1)
+        wanted: list[tuple[Array, float]] = []
+        timed, communicating = np.zeros((2, len(phase)), bool)
+        for number, name in enumerate(events.phase_names):
+            if number in (DATA, OTHER) or name not in took:
+                continue
+            work, waits = (phase == number) & ~self._waits, (phase == number) & self._waits
+            if (self._causes[work] == Cause.COMMUNICATION).any():
+                communicating |= work & (self._causes != Cause.COMMUNICATION)
+            elif usual(work) and (time := took[name] * scale - usual(waits)) > 0:
+                wanted.append((work, time))
+                timed |= work
+        if not wanted:
+            return None
+        total = sum(time for _, time in wanted)
+
+        def left(share: float) -> float:
+            return usual(timed, self._without_calls(share)) - total
+
+        ends = (0, max(left(0), 0)), (1, left(1))
+        share = 1 if ends[1][1] >= 0 else _root(left, *ends, _CLOSE_ENOUGH * total)
+        speed = self._without_calls(share)
+        before = usual(timed, speed)
+        for work, time in wanted:
+            factor = min(time, usual(work)) / usual(work, speed)
+            speed[work] *= max(factor, 1 - _MOST_SHRINKING)
+        return _Phases(speed, timed, communicating, max(1 - usual(timed, speed) / before, 0))
+
+
+def _phase_of_pieces(graph: Graph) -> Array:
+    """Of the thread that runs the model. A pause between two pieces of one phase is that one's."""
+    phase, lane = np.full(len(graph.points), NO_PHASE), graph.points.threads[graph.threads.caller]
+    own = at(graph.events.phase, graph.points.owner[lane], NO_PHASE)
+    known, pauses = np.flatnonzero(own != NO_PHASE), np.flatnonzero(own == NO_PHASE)
+    around, place = np.r_[NO_PHASE, own[known], NO_PHASE], np.searchsorted(known, pauses)
+    own[pauses] = np.where(around[place] == around[place + 1], around[place], NO_PHASE)
+    phase[lane] = own
+    return phase
 
 
 def fit(
-    step: Callable[[Cut], float], stages: Sequence[Stage], traced: float, wanted: float
+    step: Callable[[Cut], float], stages: Sequence[Stage], wanted: float, *, has_phases: bool
 ) -> Cut | None:
-    """The cut with which a replay's `step` takes the wanted time, if the traced one took longer."""
-    tolerance, excess = _CLOSE_ENOUGH * wanted, traced - wanted
+    """The cut with which a replay's `step` takes the wanted time, or None if none is needed."""
+    tolerance, excess = _CLOSE_ENOUGH * wanted, step(Stage.CALLS.start) - wanted
     if excess <= tolerance:
-        return None
+        return Stage.CALLS.start if has_phases else None
     for stage in stages:
 
         def left(share: float, stage: Stage = stage) -> float:
@@ -105,7 +176,7 @@ def fit(
             return Cut(stage, _root(left, (0, excess), (1, least), tolerance))
         if stage < Stage.WORK:
             excess = least
-    return Cut(min(stages[-1], Stage.BACKWARD), 1)
+    return stages[-1].start if len(stages) > 1 else Cut(Stage.CALLS, 1)
 
 
 def _profiler_calls(graph: Graph) -> Array:

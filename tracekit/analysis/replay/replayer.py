@@ -87,5 +87,5 @@ class Replayer:
         def step(cut: Cut) -> float:
             return median(self._replay(None, overhead.speed(cut)).steps)
 
-        cut = fit(step, overhead.stages, median(self.recorded.steps), overhead.unprofiled_step)
+        cut = fit(step, overhead.stages, overhead.unprofiled_step, has_phases=overhead.has_phases)
         return cut and overhead.speed(cut)
