@@ -35,6 +35,9 @@ CHANGES = {
     "attention_in_training": {"changes": "fused-attention"},
     "quicker_worker": {"scale": {"DataLoader": 0.25}},
     "ranks_half_the_bytes": {"scale": {"^gloo": 0.5}},
+    "no_averaging": {"scale": {"^averaging$": 0}},
+    "half_the_images": {"scale": {"^model$": 0.5}},
+    "ranks_no_logging": {"scale": {"^logging$": 0}},
 }
 
 

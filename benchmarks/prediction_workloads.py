@@ -232,3 +232,48 @@ def ranks_half_the_bytes(device, changed):
 
     yield step
     dist.destroy_process_group()
+
+
+@scenario(changed=CHANGED)
+def no_averaging(device, changed):
+    model, x = mlp(512, 8).to(device), torch.randn(64, 512, device=device)
+    train, averages = trainer(model), [weight.detach().clone() for weight in model.parameters()]
+
+    def step():
+        train(x)
+        if not changed:
+            with record_function("averaging"), torch.no_grad():
+                for average, weight in zip(averages, model.parameters(), strict=True):
+                    average.copy_(0.99 * average + 0.01 * weight)
+
+    yield step
+
+
+@scenario(changed=CHANGED)
+def half_the_images(device, changed):
+    """Loading takes as long as before."""
+    layers = [nn.Conv2d(16, 16, 3, padding=1) if i % 2 else nn.ReLU() for i in range(8)]
+    train = trainer(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(device))
+    x = torch.randn(8 if changed else 16, 16, 32, 32, device=device)
+
+    def step():
+        with phase("data"):
+            time.sleep(0.005)
+        with record_function("model"):
+            train(x)
+
+    yield step
+
+
+@scenario(changed=CHANGED)
+def ranks_no_logging(device, changed):
+    train, x = trainer(data_parallel(device, 384, 4)), torch.randn(256, 384, device=device)
+
+    def step():
+        train(x)
+        if not changed:
+            with record_function("logging"):
+                ",".join(map(str, range(50_000)))
+
+    yield step
+    dist.destroy_process_group()
