@@ -105,6 +105,8 @@ def _waits_for_stages(graph: Graph) -> Array:
     """A stage's pause that waits for its device, and then goes on, waits for the other stages."""
     links, trace = graph.links, graph.events.trace
     late = (links.reason == Reason.BLOCKING_CALL) & graph.holds & (graph.delay > LONGEST_LATENCY_NS)
-    pieces: Array = links.target[late]
-    pieces = pieces[at(trace.host.kind, graph.points.owner[pieces], Kind.STEP) == Kind.STEP]
-    return pieces if len(pieces) and trace.named(trace.device, POINT_TO_POINT).any() else pieces[:0]
+    if not late.any() or not trace.named(trace.device, POINT_TO_POINT).any():
+        return np.zeros(0, np.int64)
+    kind = at(trace.host.kind, graph.points.owner[links.target[late]], Kind.STEP)
+    pauses: Array = links.target[late][kind == Kind.STEP]
+    return pauses

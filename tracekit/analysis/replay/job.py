@@ -94,8 +94,9 @@ def rank_graph(replayer: Replayer, change: Change | None) -> RankGraph:
             speed = overhead.speed(cut)
             before.cut[cut] = graph.network(outline, None, speed)
             after.cut[cut] = graph.network(outline, change, speed)
-    timed = (overhead.unprofiled_step, overhead.has_phases) if overhead else (None, False)
-    return RankGraph(before, after, *timed, transfers, clock, clock_points)
+    timed = overhead.unprofiled_step if overhead else None
+    has_phases = overhead is not None and overhead.has_phases
+    return RankGraph(before, after, timed, has_phases, transfers, clock, clock_points)
 
 
 def _transfers(replayer: Replayer) -> Transfers:
