@@ -1,3 +1,6 @@
+import msgspec
+import pytest
+
 from tracekit.compare.tuned import Difference, Gain, Tried, Tuning
 from tracekit.remedies.edits import Paste
 from tracekit.report import tuning as report
@@ -45,3 +48,15 @@ def test_code_is_whole_and_inert():
     assert f"\n{shown}\n" in report.as_text(TUNING)
     assert f"````python\n{shown}\n````" in report.as_markdown(TUNING)
     assert "<b>" not in report.as_html(TUNING)
+
+
+@pytest.mark.parametrize("named", ["found/tuned.json", "found"])
+def test_a_result_alone_makes_a_page(cli, tmp_path, named):
+    (tmp_path / "found").mkdir()
+    (tmp_path / "found/tuned.json").write_bytes(msgspec.json.encode(TUNING))
+    told = cli("summarize", named, "-o", "report.html", cwd=tmp_path)
+    assert "tuned.json" not in told.stderr
+    plain = (tmp_path / "report.html").read_text().partition("</noscript>")[0]
+    plain = plain.partition("<noscript>")[2]
+    assert "4.0× faster" in plain and "net.compile()" in plain
+    assert "<b>" not in plain and "Error:" not in plain and "Skipped" not in plain

@@ -136,14 +136,24 @@ def command(
             )
     unreadable = [skipped.path for skipped in summary.skipped if skipped.error]
     out.refuse_overwriting(output, [*paths, *unreadable, *(trace.path for trace in summary.traces)])
-    if summary.traces or form == "json":
+    tuned = _tunings(summary) if form == "html" else set()
+    if summary.traces or tuned or form == "json":
         view = View(sections, top, unfold, (*paths, "--all-runs") if all_runs else paths)
         out.emit(_render(summary, form, view, table, lone), output)
+    summary.skipped = [skipped for skipped in summary.skipped if skipped.path not in tuned]
     out.tell(text.problems(summary))
-    if not summary.traces and not any(skipped.error for skipped in summary.skipped):
+    has_errors = any(skipped.error for skipped in summary.skipped)
+    if not (summary.traces or tuned or has_errors):
         notes = " ".join(summary.notes)
         raise TracekitError(f"No trace in {', '.join(paths)}. {notes}".strip())
-    raise SystemExit(int(summary.failed))
+    raise SystemExit(int(has_errors if tuned else summary.failed))
+
+
+def _tunings(summary: "Summary") -> set[str]:
+    """The skipped files that hold results of `tune`, which a page shows."""
+    from tracekit.viewer import tunings
+
+    return set(tunings.among(summary.skipped))
 
 
 def _tune_process() -> None:

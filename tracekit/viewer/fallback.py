@@ -3,11 +3,16 @@
 import re
 from dataclasses import replace
 
+import msgspec
+
 from tracekit.compare import Comparison
+from tracekit.compare.tuned import Tuning
 from tracekit.report import comparison as comparison_report
 from tracekit.report import text
+from tracekit.report import tuning as tuning_report
 from tracekit.report.blocks import Block, Command, Heading, Paragraph, Table, as_html
 from tracekit.report.sections.view import View
+from tracekit.report.tuning import Code
 from tracekit.summary import Summary
 from tracekit.viewer.paths import shareable
 
@@ -20,11 +25,17 @@ _IN_FULL = View(
 )
 
 
-def fallback(summary: Summary, comparison: Comparison | None) -> str:
+def fallback(summary: Summary, comparison: Comparison | None, tunings: dict[str, Tuning]) -> str:
     """The verdict comes first, so that it is never what has to be left out."""
     blocks: list[Block] = []
     if comparison:
         blocks += comparison_report.report(comparison) + comparison_report.problems(comparison)
+    for path, tuning in tunings.items():
+        blocks.append(Heading(path))
+        for part in tuning_report.report(tuning):
+            blocks.append(Paragraph(f"`{part.shown}`") if isinstance(part, Code) else part)
+    others = [skipped for skipped in summary.skipped if skipped.path not in tunings]
+    summary = msgspec.structs.replace(summary, skipped=others)
     view = _IN_FULL if len(summary.traces) <= _MOST_IN_FULL else _SIDE_BY_SIDE
     blocks += text.problems(summary) + text.report(summary, view)
     parts, room = [], _LONGEST

@@ -78,9 +78,8 @@ def render(
     else:
         compared, index["ordered_by"] = _own_comparisons(summary, runs, roots)
     index["comparisons"] = list(compared)
-    head = _head(fallback(moved, compared.get("compare"))) + _block(
-        "plotly", assets.chart_library()
-    )
+    head = _head(fallback(moved, compared.get("compare"), tuned))
+    head += _block("plotly", assets.chart_library())
     head += b"".join(_block(name, comparison_page(one)) for name, one in compared.items())
     room = cap - len(head) - len(_block("index", index)) - _ROOM_FOR_NOTES
     if room < 0:
