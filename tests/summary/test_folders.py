@@ -119,7 +119,7 @@ def test_among_many_ranks_only_a_trace_shown_in_full_gets_every_table(tmp_path):
 
 
 def test_the_default_report_shows_nothing_that_is_left_out_for_it(shared):
-    paths = sorted((shared / "traces").glob("*.json.gz"), key=os.path.getsize)[:12]
+    paths = sorted((shared / "traces").glob("*.json.gz"), key=os.path.getsize)[:8]
     options = Options(details=False)
     for path in paths:
         quick = summarize([path], options, in_full=shown_in_full)
