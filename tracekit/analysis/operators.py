@@ -48,7 +48,10 @@ def operators(
     del key
 
     calls = np.bincount(group) - np.bincount(group[repeats], minlength=len(keys))
-    times = [sum_by(group, host.self_time, len(keys)), _host_totals(host, duration, group, repeats)]
+    times = [
+        sum_by(group, host.new_self_time(), len(keys)),
+        _host_totals(host, duration, group, repeats),
+    ]
     if len(device):
         owner = at(group, device.operator, len(keys))
         own = sum_by(owner, device.duration, len(keys) + 1)[:-1]

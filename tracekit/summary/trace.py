@@ -175,13 +175,10 @@ class Analysed:
     def _summary(self, options: Options) -> TraceSummary:
         events, case = self.events, self.source.case
         timing = step_timing(case.timings) if case else None
-        # Numpy lets go of the interpreter's lock, so two threads can share a large trace's work.
-        start = in_thread if len(self.trace.host) >= _WORTH_A_THREAD else _at_once
-        figures = start(partial(self._figures, options, timing))
+        summary, gaps = self._figures(options, timing)
         replayer, path = Replayer(events, timing), None
         if options.depth != "row":
             path = critical_path(replayer, self.tree, self.lines, parts=options.depth == "full")
-        summary, gaps = figures()
         evidence = Evidence(
             events=events,
             gaps=gaps,
@@ -198,14 +195,13 @@ class Analysed:
         )
 
     def _figures(self, options: Options, timing: StepTiming | None) -> tuple[TraceSummary, Gaps]:
-        """All that needs no dependency graph."""
+        """All that needs no dependency graph. That comes later, or their memory would add up."""
         trace, events, case = self.trace, self.events, self.source.case
-        is_row = options.depth == "row"
-        # These come first, as the other thread begins by inferring the phases that the rest needs.
-        by_operator = OperatorTable() if is_row else _selected(operators(trace), options)
-        by_kernel = [] if is_row else kernels(events, details=options.details)
+        # Numpy lets go of the interpreter's lock, so two threads can share a large trace's work.
+        start = in_thread if len(trace.host) >= _WORTH_A_THREAD else _at_once
+        tables = start(partial(self._tables, options))
+        by_phase, ratio = self._phases(timing, is_row=options.depth == "row")
         gaps = find_gaps(events)
-        by_phase, ratio = self._phases(timing, is_row)
         device, per_step = device_time(events, gaps, self.lines, in_detail=options.depth == "full")
         memory = memory_use(events, self.tree, case, self.lines)
         timed_us = timing.step_us.median if timing else None
@@ -213,6 +209,7 @@ class Analysed:
         has_shapes = work is not None or not options.details  # Unread shapes are not missing.
         by_module = self._modules(work)
         shown_peaks = peaks(memory)
+        by_operator, by_shape, by_kernel = tables()
         summary = TraceSummary(
             path=displayable(self.source.path),
             label=label(self.source),
@@ -251,9 +248,7 @@ class Analysed:
             unchecked=[],
             warnings=self._warnings(per_step, memory),
             operators=by_operator,
-            operators_by_shape=(
-                _selected(operators(trace, by_shape=True), options) if options.by_shape else None
-            ),
+            operators_by_shape=by_shape,
             operators_without_compiling=self._without_compiling(options),
             kernels=by_kernel,
             modules=by_module,
@@ -269,7 +264,17 @@ class Analysed:
         )
         return summary, gaps
 
-    def _phases(self, timing: StepTiming | None, is_row: bool) -> tuple[dict[str, Phase], Ratio]:
+    def _tables(self, options: Options) -> tuple[OperatorTable, OperatorTable | None, list[Kernel]]:
+        """Of operators, of those by shape, and of kernels. None of them needs phases."""
+        if options.depth == "row":
+            return OperatorTable(), None, []
+        return (
+            _selected(operators(self.trace), options),
+            _selected(operators(self.trace, by_shape=True), options) if options.by_shape else None,
+            kernels(self.events, details=options.details),
+        )
+
+    def _phases(self, timing: StepTiming | None, *, is_row: bool) -> tuple[dict[str, Phase], Ratio]:
         """All that needs the host's time piece by piece, which is too large to keep."""
         events, spent = self.events, None if is_row else host_time(self.events)
         wall = {name: spread.mean for name, spread in timing.phase_us.items()} if timing else {}
