@@ -87,8 +87,12 @@ def compare_case(before: Measured, after: Measured, standard: Standard) -> CaseC
 
 def _described(changes: list[Change], before: Measured, after: Measured) -> list[ModuleChange]:
     """A module is described as it is afterwards, unless it has vanished."""
-    known = {m.path: {"parent": m.parent, "kind": m.kind} for m in before.modules + after.modules}
-    return [ModuleChange(**asdict(change), **known.get(change.name, {})) for change in changes]
+    known = {module.path: module for module in before.modules + after.modules}
+    described = [ModuleChange(**asdict(change)) for change in changes]
+    for change in described:
+        if module := known.get(change.name):
+            change.parent, change.kind = module.parent, module.kind
+    return described
 
 
 def _step_times(
