@@ -8,7 +8,7 @@ from tracekit.analysis.gpus import Gpus
 from tracekit.analysis.host_time import BETWEEN_OPERATORS
 from tracekit.analysis.lines.causes import LineMap
 from tracekit.trace import arrays
-from tracekit.trace.arrays import Array, Intervals, at, covered, sum_by
+from tracekit.trace.arrays import NEVER, Array, Intervals, at, covered, sum_by
 from tracekit.trace.kinds import Kind
 from tracekit.trace.launches import CLOCK_SKEW_NS
 
@@ -21,7 +21,6 @@ BLOCKING_CALL = (
     r"|^AscendCL@aclrt(Synchronize|Memcpy$)"
 )
 SHORT_GAP_NS = 30_000
-_NEVER = np.iinfo(np.int64).max
 _MOST_ACTIVITIES = 10
 
 
@@ -84,7 +83,7 @@ def find_gaps(events: Attribution) -> Gaps:
             late -= covered(_others_turn(events, syncs), start, issued)
             queued -= covered(events.busy, issued, end)
         # The last call to block before the late launch is the one to blame.
-        launch = at(events.launch_time, following, _NEVER)
+        launch = at(events.launch_time, following, NEVER)
         blamed = np.searchsorted(host.end[syncs], np.minimum(launch, end), "right") - 1
         blamed = np.maximum.accumulate(blamed)
         from_sync = _lost_lead(late, blamed, lead)
@@ -103,15 +102,15 @@ def _issued(events: Attribution, rows: Array, start: Array, end: Array) -> tuple
     host, device = events.trace.host, events.trace.device
     rows = rows[np.argsort(device.start[rows], kind="stable")]
     launch, begins = device.launch[rows], device.start[rows]
-    issued = np.minimum(at(host.end, launch, _NEVER), begins)
+    issued = np.minimum(at(host.end, launch, NEVER), begins)
     # A copy's call may block until its turn comes. Preparing it takes no longer than making it.
     prepared = events.launch_time[rows] + device.duration[rows]
     issued = np.where(device.kind[rows] == Kind.COPY, np.minimum(issued, prepared), issued)
-    issued[launch < 0] = _NEVER
+    issued[launch < 0] = NEVER
     earliest = np.minimum.accumulate(issued[::-1])[::-1]
     place = np.searchsorted(begins, end)
     following = np.append(rows, -1)[place]
-    issued = np.minimum(np.append(earliest, _NEVER)[place], end)
+    issued = np.minimum(np.append(earliest, NEVER)[place], end)
     late = (issued > start) & (at(device.launch, following, 0) >= 0)
     # A free GPU starts on new work at once, as far as its clock and the host's can tell.
     issued = np.where(end - issued <= CLOCK_SKEW_NS, end, issued)

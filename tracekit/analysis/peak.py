@@ -21,11 +21,10 @@ from tracekit.analysis.lines.causes import LineMap
 from tracekit.analysis.module_tree import ModuleTree
 from tracekit.store.case import Resident
 from tracekit.trace import arrays
-from tracekit.trace.arrays import Array, at
+from tracekit.trace.arrays import NEVER, Array, at
 from tracekit.trace.kinds import Kind
 
 _MADE = ("gradients", "optimizer", "activations", "data", "retained", "temporaries")
-_NEVER = np.iinfo(np.int64).max
 MOST_BLOCKS = 10
 
 
@@ -61,7 +60,7 @@ def places(
     steps, owners = events.steps.at_time(time), np.full(len(rows), -1)
     if tree:  # Compiled code allocates in modules' calls that lie inside its own operator.
         call = tree.calls.containing(trace.memory.track[rows], time)
-        is_inner = at(tree.calls.start, call, -1) > at(host.start, inner, _NEVER)
+        is_inner = at(tree.calls.start, call, -1) > at(host.start, inner, NEVER)
         owners = np.where(is_inner, at(tree.calls.name, call, -1), at(tree.of_host, inner, -1))
     for row, moment, step, module in zip(inner.tolist(), time, steps, owners, strict=True):
         phase = events.phase[row] if row >= 0 else NO_PHASE
@@ -105,7 +104,7 @@ def composition(
     if len(address) and not address.any():
         return None, []
     alive = ledger.alive_at_peak
-    freed = np.append(ledger.time, _NEVER)[successor[alive]]
+    freed = np.append(ledger.time, NEVER)[successor[alive]]
     role = _roles(events, tree, ledger.rows[alive], freed)
     size = ledger.size[alive]
     cached = _in_kv_cache(events, tree, ledger.rows[alive], freed)
@@ -143,22 +142,22 @@ def _roles(events: Attribution, tree: ModuleTree | None, rows: Array, freed: Arr
     outlives_maker = freed > at(host.end, outer, 0)
     pass_start, pass_end = _backward_passes(events)
     following = np.searchsorted(pass_start, made, "right")
-    starts = np.append(pass_start, [_NEVER, _NEVER])
+    starts = np.append(pass_start, [NEVER, NEVER])
     next_start, later_start = starts[following], starts[following + 1]
     # Without a backward pass to come, an activation is any result that its operator hands on.
-    saved = np.where(next_start < _NEVER, freed > next_start, outlives_maker)
+    saved = np.where(next_start < NEVER, freed > next_start, outlives_maker)
     autograd = at(host.sequence, outer, -1) >= 0
-    lasting = (freed > later_start) | ((freed == _NEVER) & ~autograd & (len(pass_start) > 0))
+    lasting = (freed > later_start) | ((freed == NEVER) & ~autograd & (len(pass_start) > 0))
     recomputed = at(tree.recomputed, inner, False) if tree else np.zeros(len(rows), bool)
     # An input that is kept for backward counts with the activations.
     forward = (phase == FORWARD) | (phase == OTHER)
     updating = at(events.in_optimizer, inner, False)
     tests = [
         (phase == BACKWARD) & ~recomputed & (freed > at(pass_end, following - 1, 0)),
-        updating & (freed > np.minimum(next_start, _NEVER - 1)) & outlives_maker,
-        (forward & saved & ~lasting) | (recomputed & outlives_maker & (freed < _NEVER)),
+        updating & (freed > np.minimum(next_start, NEVER - 1)) & outlives_maker,
+        (forward & saved & ~lasting) | (recomputed & outlives_maker & (freed < NEVER)),
         phase == DATA,
-        lasting | (freed == _NEVER),
+        lasting | (freed == NEVER),
     ]
     return np.select(tests, range(len(tests)), _MADE.index("temporaries"))
 
@@ -171,7 +170,7 @@ def _in_kv_cache(events: Attribution, tree: ModuleTree | None, rows: Array, free
     made = trace.memory.start[rows]
     inner = host.containing(trace.memory.track[rows], made)
     joining = host.within(trace.named(host, "^aten::(cat|concat)$", starting="aten::c"))
-    cached: Array = at(joining, inner, False) & (freed > at(steps.end, steps.at_time(made), _NEVER))
+    cached: Array = at(joining, inner, False) & (freed > at(steps.end, steps.at_time(made), NEVER))
     if tree:
         cached &= at(tree.of_host, inner, -1) >= 0
     # A layer keeps keys and values. One such block alone is more likely a list of results.

@@ -10,7 +10,7 @@ from msgspec import Struct
 from tracekit.analysis.module_calls import ModuleCalls
 from tracekit.analysis.steps import Steps
 from tracekit.trace import arrays
-from tracekit.trace.arrays import Array, at
+from tracekit.trace.arrays import NEVER, Array, at
 from tracekit.trace.kinds import DATA_LOADER_PREFIX, OPTIMIZER_PREFIX, Kind
 from tracekit.trace.table import Trace
 
@@ -36,7 +36,6 @@ _MAKERS_OF_INPUT = frozenset(
 _COMPILED = ("Torch-Compiled Region", "## Call CompiledFxGraph")
 _READS = ("aten::item", "aten::is_nonzero", "aten::_local_scalar_dense", "aten::to")
 _SETS_DATA = "aten::_has_compatible_shallow_copy_type"  # All that `weight.data = new` leaves.
-_NEVER = np.iinfo(np.int64).max
 
 
 class Signs(Struct, frozen=True):
@@ -100,7 +99,7 @@ def _holding(trace: Trace, rows: Array, wanted: Array) -> Array:
     found = wanted.nonzero()[0]
     if not len(found):
         return np.zeros(len(rows), bool)
-    found = np.concatenate([found, [_NEVER]])
+    found = np.concatenate([found, [NEVER]])
     holds: Array = found[found.searchsorted(rows)] <= trace.host.last[rows]
     return holds
 
@@ -148,9 +147,9 @@ def _in_inference(signs: Signs, rows: Array) -> Array:
     """With no backward pass, all is forward but what comes before a step's first module call."""
     start, steps = signs.trace.host.start[rows], signs.steps
     called, step = _in_a_call(signs, rows), steps.at_time(start) + 1
-    first_call = np.full(len(steps) + 1, _NEVER)
+    first_call = np.full(len(steps) + 1, NEVER)
     np.minimum.at(first_call, step[called], start[called])
-    early = (start < first_call[step]) & (first_call[step] != _NEVER)
+    early = (start < first_call[step]) & (first_call[step] != NEVER)
     return np.where(early, OTHER, FORWARD)
 
 
@@ -224,7 +223,7 @@ def _between(signs: Signs, rows: Array, landmarks: dict[int, Array]) -> Array:
     time = np.concatenate(list(landmarks.values()))
     kind = np.repeat(list(landmarks), [len(times) for times in landmarks.values()])
     order = np.argsort(time, kind="stable")
-    time = np.concatenate([[-1], time[order], [_NEVER]])
+    time = np.concatenate([[-1], time[order], [NEVER]])
     kind = np.concatenate([[NO_PHASE], kind[order], [NO_PHASE]])
     gap = np.searchsorted(time, start, "right") - 1
     before, after = kind[gap], kind[gap + 1]

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec import Struct
 
 from tracekit.analysis.server_steps import server_rows
-from tracekit.trace.arrays import Array, Intervals, covered, union
+from tracekit.trace.arrays import NEVER, Array, Intervals, covered, union
 from tracekit.trace.kinds import STEP_PREFIX, Kind
 from tracekit.trace.table import Trace
 
@@ -145,7 +145,7 @@ def step_windows(trace: Trace, steps: Steps, launch_time: Array) -> Intervals:
     in_step = step >= 0
     if not in_step.any():
         return steps.start, steps.start
-    first = np.full(len(steps), np.iinfo(np.int64).max)
+    first = np.full(len(steps), NEVER)
     np.minimum.at(first, step[in_step], device.start[in_step])
     end = np.full(len(steps), first.min())
     np.maximum.at(end, step[in_step], device.end[in_step])

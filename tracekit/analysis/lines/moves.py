@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tracekit.store.lines import LineLog
 from tracekit.trace import arrays
-from tracekit.trace.arrays import Array, at
+from tracekit.trace.arrays import NEVER, Array, at
 from tracekit.trace.kinds import Kind
 from tracekit.trace.table import Trace
 
@@ -99,7 +99,7 @@ def _date_samples(time: Array, place: Array, sampled: Array, operators: Array) -
     left = sampled[sampled + 1 < len(time)]
     left = left[place[left] != place[left + 1]]
     seen, next_seen = time[left], time[left + 1]
-    first = np.append(operators, np.iinfo(np.int64).max)[np.searchsorted(operators, seen)]
+    first = np.append(operators, NEVER)[np.searchsorted(operators, seen)]
     guess = np.where(np.isin(left + 1, sampled), (seen + next_seen) // 2, next_seen)
     time[left + 1] = np.where(first < next_seen, first, guess)
 

@@ -12,7 +12,7 @@ from tracekit.analysis.timeline.lanes import MOST_LEVELS, Group, Lanes, depths
 from tracekit.analysis.timeline.spans import COLOURS, KINDS, AllSpans
 from tracekit.analysis.timeline.waits import waits_between_streams
 from tracekit.trace import arrays
-from tracekit.trace.arrays import Array, at
+from tracekit.trace.arrays import NEVER, Array, at
 
 __all__ = ["MOST_LEVELS", "AllSpans", "Timeline", "depths"]
 
@@ -168,7 +168,7 @@ class Timeline:
         longer = np.maximum(duration[1:], duration[:-1])
         # Two neighbours stay apart below this resolution: one is as long, or a boundary parts them.
         apart_below = np.maximum(longer, begins[1:] ^ begins[:-1])
-        apart_below[lane[1:] != lane[:-1]] = np.iinfo(np.int64).max
+        apart_below[lane[1:] != lane[:-1]] = NEVER
         needed = int(np.partition(apart_below, len(rows) - 1 - most)[len(rows) - 1 - most])
         resolution = 1 << min(needed, end - start).bit_length()
         return rows, resolution, np.flatnonzero(np.append(True, apart_below >= resolution))
