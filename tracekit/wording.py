@@ -46,7 +46,7 @@ def duration(microseconds: float) -> str:
 
 
 def size(count: float) -> str:
-    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+    for unit, scale in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if abs(count) >= scale:
             return f"{three_digits(count / scale)} {unit}"
     return f"{count:.0f} B"

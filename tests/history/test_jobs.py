@@ -69,6 +69,7 @@ def test_a_job_is_followed_asked_and_killed_before_its_own_trace(cli, tmp_path, 
     (tmp_path / "stop").touch()
     assert job.wait() == 137
     killed, asked, *_ = summarize([tmp_path / "traces"]).traces
+    assert killed.history.state == "stopped"
     assert killed.history.steps >= running.history.steps
     assert "request" in [t.trigger for t in summarize([tmp_path / "traces"]).traces]
     assert asked.steps == 3

@@ -1,5 +1,7 @@
 """Quick steps take a shortcut and are kept many at a time, which must change no figure."""
 
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import tracekit
 from tracekit.record.history import keeper
+from tracekit.record.history.gauges import MemoryGauge
 from tracekit.record.live import shortcut
 from tracekit.summary import summarize
 
@@ -152,3 +155,43 @@ def test_a_compiled_model_is_not_compiled_again_for_the_shortcut(tmp_path, short
     assert shortened["untold"] > 20
     history = summarize([recording.folder]).traces[0].history
     assert [mark.step for mark in history.marks if mark.kind == "evaluation"] == [81]
+
+
+def test_a_teacher_that_comes_late_is_no_evaluation_and_its_line_is_named(tmp_path, spend):
+    step, teach = LOOPS["one optimizer"](), inference(Net())
+    with tracekit.recording(out=tmp_path) as recording:
+        for number in range(500):
+            spend(2)
+            if number >= 300:
+                teach(spend(2))
+                time.sleep(0.02 * torch.autograd._profiler_enabled())
+            step(number)
+    first, _ = summarize([recording.folder]).traces
+    assert first.history.mark_counts["evaluation"] == 3
+    assert "time.sleep" in first.findings[0].message
+
+
+def test_a_leak_between_rare_readings_is_no_jump(tmp_path, spend, monkeypatch):
+    step, kept = LOOPS["one optimizer"](), []
+    gauge = MemoryGauge("cpu", "heap", lambda: (400 + len(kept) // 90 * 90) * 256 * 1024)
+    monkeypatch.setattr("tracekit.record.live.recording.memory_gauge", lambda device: gauge)
+    monkeypatch.setattr(keeper.Chore, "done", lambda self, began: None)
+    monkeypatch.setattr("tracekit.record.history.gauges._STEPS_TO_HOLD", 100)
+    with tracekit.recording(out=tmp_path) as recording:
+        for number in range(900):
+            if number >= 400:
+                kept.append(torch.empty(65536))
+            step(number)
+    findings = {one.id: one for one in summarize([recording.folder]).traces[0].findings}
+    assert "memory-jump" not in findings
+    assert "(`kept.append(torch.empty(65536))`) keeps 256 KiB" in findings["memory-growth"].message
+
+
+def test_an_earlier_compilation_is_not_this_recordings(tmp_path):
+    torch.compile(lambda x: x + 1, backend="eager")(X)
+    step = LOOPS["one optimizer"]()
+    with tracekit.recording(out=tmp_path) as recording:
+        for number in range(20):
+            step(number)
+    (trace,) = summarize([recording.folder]).traces
+    assert (trace.timing.compile_us, trace.history.mark_counts) == (None, {})

@@ -25,7 +25,8 @@ from tracekit.record.recorder import Recorder
 from tracekit.record.source import Program
 from tracekit.record.standard_input import input_for
 from tracekit.store.case import CASE_FILE, RUN_FILE, Run, Timing, read_stored
-from tracekit.store.runs import RunWriter, folder_name
+from tracekit.store.history import HISTORY_FILE, StoredHistory
+from tracekit.store.runs import RunWriter, folder_name, replace_file
 
 _SECONDS_TO_TIDY_UP = 10
 
@@ -63,6 +64,8 @@ class ScriptRecorder(Recorder):
 
     def record(self, case: PlannedCase) -> Stopped | None:
         report, mishap = self._run(case, self.options, self.run)
+        if not report.finished:
+            _note_killed(self.folder_of(case) / HISTORY_FILE)
         (outcome,) = read_stored(self.run.folder / RUN_FILE, Run).cases
         if (self.folder_of(case) / CASE_FILE).exists():
             unpooled = self._add_to_case(case, self._early_timings)
@@ -154,6 +157,13 @@ class ScriptRecorder(Recorder):
 
 def _too_late(job: ScriptJob) -> Path:
     return Path(job.report).with_name("too-late")
+
+
+def _note_killed(history: Path) -> None:
+    if history.exists():
+        replace_file(
+            history, msgspec.structs.replace(read_stored(history, StoredHistory), killed=True)
+        )
 
 
 def _problem_in(report: ScriptReport) -> Stopped | None:

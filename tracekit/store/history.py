@@ -97,7 +97,8 @@ class StoredHistory(Struct, kw_only=True):
 
     `step_us` and `data_us` are then means, and `allocated_bytes` is the most held as a step ended.
     `marks` and `stalls` are bounded, and the counts beside them are of all that there were.
-    `written` is in seconds since 1970. `starved_us` was spent waiting for a free core.
+    `written` is in seconds since 1970. `starved_us` was spent waiting for a free core. `killed` is
+    set by the process that started the script, if it saw it die.
     """
 
     format: int = FORMAT
@@ -105,6 +106,7 @@ class StoredHistory(Struct, kw_only=True):
     scenario: str
     written: float
     ended: bool
+    killed: bool = False
     trains: bool
     steps: int
     steps_an_entry: int = 1

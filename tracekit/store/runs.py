@@ -74,8 +74,8 @@ class RunWriter:
         replace_file(self.folder / RUN_FILE, run)
 
 
-def replace_file(path: Path, content: Case | Run) -> None:
-    """Write a `case.json` or `run.json` in one step."""
+def replace_file(path: Path, content: msgspec.Struct) -> None:
+    """Write a `case.json`, a `run.json` or their like in one step."""
     with replacing(path) as file:
         file.write(msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n")
 

@@ -48,6 +48,8 @@ def history_of(stored: StoredHistory) -> History:
 def state_of(stored: StoredHistory) -> Literal["ended", "running", "stopped"]:
     if stored.ended:
         return "ended"
+    if stored.killed:
+        return "stopped"
     pauses = [*stored.step_us, *(mark.us or 0 for mark in stored.marks)]
     longest_us = max([*pauses, *(stall.lost_us for stall in stored.stalls)], default=0)
     patience = _SECONDS_OF_SILENCE + 2 * longest_us / 1e6

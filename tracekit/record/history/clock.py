@@ -1,5 +1,6 @@
 """Divides the time between two steps' ends: waiting for data, evaluating, and the step itself."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
@@ -16,6 +17,7 @@ _FETCHING = (_BATCH, _EPOCH)
 _LEARNING = (Activity.BACKWARD, Activity.UPDATE)
 # A step leaves the processor's caches cold, and to keep it at once then takes up to 50 µs.
 _QUICK_STEP_NS = 10_000_000
+_STEPS_TO_BE_USUAL = 4
 
 # A step's microseconds, its wait for data, the evaluation before it, and whether it began an epoch.
 Lap = tuple[float, float, float, bool]
@@ -32,7 +34,7 @@ class StepClock(Listener):
         self.first_step_ns: int | None = None
         self.evaluation_before_ns = 0
         self.calls_without_gradients = 0
-        self.usual_calls: int | None = None
+        self._recent_calls: deque[int] = deque(maxlen=_STEPS_TO_BE_USUAL)
         self.put_off: list[tuple[int, int]] = []  # Each step's time and its wait for data, in ns.
         self._room = self._room_until_ns = 0
         self._on_raised = on_raised
@@ -164,6 +166,20 @@ class StepClock(Listener):
         self._step_ns, self._earlier_data_ns, self._fetching_from = now, data_ns, None
         return True
 
+    @property
+    def unusual_calls(self) -> int:
+        """This step's calls without gradients, less twice those that all the latest made."""
+        return self.calls_without_gradients - 2 * min(self._recent_calls, default=0)
+
+    def _holds_an_evaluation(self, afresh: bool) -> bool:
+        if self.put_off:
+            self._recent_calls.append(0)
+        self._recent_calls.append(self.calls_without_gradients)
+        holds_one = self.unusual_calls > 0
+        if afresh:  # The first step's count may hold an evaluation, or lack a teacher's call.
+            self._recent_calls.clear()
+        return holds_one
+
     def lap(self, afresh: bool, trains: bool) -> Lap:
         """A step has ended. If steps are counted `afresh`, all since the first began was one."""
         now, self._room = perf_counter_ns() - self.paused_ns, 0
@@ -175,17 +191,12 @@ class StepClock(Listener):
         ns, data_ns = now - self._step_ns, self._data_ns - self._earlier_data_ns
         evaluation_ns = 0
         new_epoch = self._first_began_epoch if afresh else self._epoch_ns is not None
-        if trains and (calls := self.calls_without_gradients):
-            # The first step's count may hold an evaluation before it, or lack a teacher's call.
-            usual = calls if self.usual_calls is None else min(self.usual_calls, calls)
-            self.usual_calls = None if afresh else usual
-            if calls > 2 * usual:
+        if trains:
+            if self._holds_an_evaluation(afresh):
                 evaluation_ns = self.evaluation_ns
                 data_ns -= self._evaluating_to[1] - self._evaluating_from[1]
                 new_epoch = (self._epoch_ns or 0) >= self._evaluating_to[0]
             self.calls_without_gradients = 0
-        elif trains:
-            self.usual_calls = None if afresh else 0
         self._step_ns, self._thread, self._fetching_from = now, get_ident(), None
         self._earlier_data_ns, self._epoch_ns = self._data_ns, None
         return (ns - evaluation_ns) / 1000, data_ns / 1000, evaluation_ns / 1000, new_epoch

@@ -19,8 +19,8 @@ from tracekit.store.case import Trigger
 from tracekit.store.history import HISTORY_FILE, Mark, MarkKind, Spent, Stall, StoredHistory
 from tracekit.store.writing import replacing
 
-# Together under a tenth of the 1% that watching may cost.
-_SHARE_FOR_WRITING, _SHARE_FOR_MEMORY = 0.0005, 0.00025
+# Together a tenth of the 1% that watching may cost.
+_SHARE_FOR_WRITING, _SHARE_FOR_MEMORY = 0.0005, 0.0005
 _GROWTH_A_WRITE = 1.25
 _MOST_MARKS_OF_A_KIND = 256
 _RECENT_BLOCKS = 2
@@ -156,9 +156,7 @@ class History:
         self._stalls.finish()
         self._levels.finish()
         after_us = self._clock.since_step_ns / 1000
-        if self._trains and self._clock.calls_without_gradients > 2 * (
-            self._clock.usual_calls or 0
-        ):
+        if self._trains and self._clock.unusual_calls > 0:
             evaluation_us = min(self._clock.evaluation_ns / 1000, after_us)
             self._evaluation_us, after_us = (
                 self._evaluation_us + evaluation_us,

@@ -11,6 +11,7 @@ _BLOCK_STEPS = 8
 _MOST_KEPT = 512
 # A scheduler's time slice is a few milliseconds, so shorter delays befall any process.
 _LEAST_LOST_US = 5000
+_SHORTEST_TIME_SLICE_US = 1000
 # Of eight normal values, the third and the sixth are this many standard deviations apart.
 _QUARTILES_APART = 0.95
 _MOSTLY = 0.8
@@ -129,6 +130,8 @@ class Stalls:
         usual_data_us = max(block[len(block) // 2] for block in waits)
         round_us = max(block[-1] for block in waits) if self.loader_workers > 1 else 0
         limit_us = max(2 * slower.upper_quartile_us, usual_us + _LEAST_LOST_US)
+        delays = (step[1] - usual_us for step in steps)
+        delayed_us = sum(us for us in delays if us > _SHORTEST_TIME_SLICE_US)
         lost_us = lost_data_us = 0.0
         for number, us, data_us, new_epoch in steps:
             if us - min(data_us, 2 * round_us) > limit_us:
@@ -136,7 +139,8 @@ class Stalls:
                 cause: StallCause = "other"
                 if waited > lost / 2:
                     cause = "epoch" if new_epoch else "data"
-                if starved_us > _MOSTLY * lost:
+                # The block's other delays may account for its wait, as beside a checkpoint.
+                if starved_us > _MOSTLY * lost and starved_us > delayed_us - lost / 2:
                     cause = "busy-machine"
                 self.note(Stall(number, lost, cause))
                 lost_us, lost_data_us = lost_us + lost, lost_data_us + min(waited, lost)

@@ -1,6 +1,7 @@
 """From the places that were followed to what is stored of them."""
 
 import re
+import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -43,7 +44,7 @@ class Sources:
         whole = {path: path if path[:1] == "<" else str(Path(path).absolute()) for path in paths}
         names = shared_names(whole.values(), _project_of(Path(main).absolute()) if main else None)
         began = psutil.Process().create_time()
-        self._names = {path: names[name] for path, name in whole.items()}
+        self._names = {path: _cell_of(path) or names[name] for path, name in whole.items()}
         self._statements = {
             name: Statements.of(path, running[path], began) for path, name in self._names.items()
         }
@@ -63,6 +64,13 @@ class Sources:
         """The text of the lines that have a cost in this trace."""
         lines = find_lines(Attribution(trace))
         return [text for site in (lines.with_a_cost() if lines else ()) for text in self.text(site)]
+
+
+def _cell_of(path: str) -> str | None:
+    """As IPython's tracebacks call it, such as In[3]. Its file is named by a hash."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    labelled = getattr(getattr(shell, "compile", None), "format_code_name", lambda path: None)(path)
+    return str(labelled[1]) if labelled else None
 
 
 def _project_of(script: Path) -> str:

@@ -67,6 +67,11 @@ class LiveCase:
         self._cut_short_by: str | None = None
         self._trace_warnings: list[str] = []
         self._later_stage: str | None = None
+        self._compiled_before_us = internals.compile_us()
+
+    def compile_us(self) -> float:
+        """Since this recording began, which in a notebook need not be the first."""
+        return max(internals.compile_us() - self._compiled_before_us, 0)
 
     @property
     def run(self) -> RunWriter:
@@ -130,7 +135,7 @@ class LiveCase:
         if measured and measured.passes.timing.step_us:
             self.timing = measured.passes.timing
             self.timing.loop = loop
-            self.timing.compile_us = internals.compile_us() or None
+            self.timing.compile_us = self.compile_us() or None
         if case := self._stored:
             case.loop, case.timings = loop, [self.timing] if self.timing else []
             case.warnings = [*self._trace_warnings, *warnings]

@@ -206,10 +206,9 @@ class LiveDriver(Driver, Listener):
         if clock.first_step_ns is None and self._traces_from_the_start:
             with self._guarded():
                 self._open_at_first_step()
-        if self.tracer and finder.evidence > Evidence.MODEL and finder.is_between_activities:
-            evaluating = clock.calls_without_gradients - 2 * (clock.usual_calls or 0)
-            if evaluating > _MOST_TRACED_EVALUATION_CALLS:
-                self.interrupt("an evaluation began")
+        in_training = finder.evidence > Evidence.MODEL and finder.is_between_activities
+        if self.tracer and in_training and clock.unusual_calls > _MOST_TRACED_EVALUATION_CALLS:
+            self.interrupt("an evaluation began")
 
     @property
     def _traces_from_the_start(self) -> bool:

@@ -164,7 +164,7 @@ class LiveRecording:
         lap = self._clock.lap(afresh, self._trains)
         if self._clock.put_off:
             self._keep_put_off(profiled)
-        compile_us = internals.compile_us() - self._compile_us
+        compile_us = max(self._case.compile_us() - self._compile_us, 0)
         self._compile_us += compile_us
         driver.step = step = 1 if afresh else driver.step + 1
         self._generating.awaits_step = True

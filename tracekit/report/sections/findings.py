@@ -7,6 +7,7 @@ from tracekit.report.blocks import Block, Paragraph
 from tracekit.report.sections.view import View
 from tracekit.report.units import percent, time
 from tracekit.summary import TraceSummary
+from tracekit.summary.watched import precedence
 from tracekit.wording import counted
 
 _TITLE = "What to fix, largest saving first:"
@@ -32,13 +33,13 @@ def first_findings(traces: list[TraceSummary], most: int) -> list[Block]:
             by_id[finding.id].append((finding, trace))
     titled = []
     for found in by_id.values():
-        finding, trace = max(found, key=lambda pair: pair[0].share)
+        finding, trace = min(found, key=lambda pair: precedence(pair[0]))
         where = trace.label
         if trace.rank is not None and trace.scenario:
             where += f" rank {trace.rank}"
         others = f" and {len(found) - 1:,} more" if found[1:] else ""
         titled.append((f"{finding.id}, in {where}{others}", finding))
-    return _advice(sorted(titled, key=lambda pair: -pair[1].share), most)
+    return _advice(sorted(titled, key=lambda pair: precedence(pair[1])), most)
 
 
 def not_checked(trace: TraceSummary) -> list[Block]:

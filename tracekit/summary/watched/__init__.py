@@ -18,6 +18,15 @@ from tracekit.summary.watched.out_of_memory import with_failure
 _FIRST = ("out-of-memory", "slowdown")
 
 
+def precedence(finding: Finding) -> tuple[bool, bool, float]:
+    """Sorts findings. Of the ranks that slowed, one that can name its line is the cause."""
+    return (
+        finding.id not in _FIRST,
+        finding.id == "slowdown" and finding.line is None,
+        -finding.share,
+    )
+
+
 def joined(read: list[tuple[Source, TraceSummary]]) -> list[TraceSummary]:
     """The same traces in the same order. Each has its run's history and the run's findings."""
     runs: dict[object, list[int]] = defaultdict(list)
@@ -61,7 +70,7 @@ def _with_findings(trace: TraceSummary, added: list[Finding]) -> TraceSummary:
     """What the whole run shows takes the place of what a few steps showed of the same thing."""
     ids = {finding.id for finding in added}
     every = added + [finding for finding in trace.findings if finding.id not in ids]
-    return replace(trace, findings=sorted(every, key=lambda f: (f.id not in _FIRST, -f.share)))
+    return replace(trace, findings=sorted(every, key=precedence))
 
 
 def _with_steady_state(trace: TraceSummary, history: History) -> TraceSummary:

@@ -1,7 +1,5 @@
 """What only the whole run shows."""
 
-from itertools import pairwise
-
 from msgspec.structs import replace
 
 from tracekit.analysis.findings import Finding
@@ -173,12 +171,18 @@ def _leak(trigger: Trigger, history: History | None, after: TraceSummary) -> Fin
     crossed = min(trigger.step // width, len(held) - 1)
     usual = low + _LEAST_RISE * (high - low)
     began = next((entry for entry in range(crossed, -1, -1) if held[entry] <= usual), 0)
-    largest = max((b - a for a, b in pairwise(held[began : crossed + 1])), default=high - low)
+    # Quick steps share a reading, so the rise is followed on, to well past the trace.
+    traced_at = after.loop.traced[0] if after.loop and after.loop.traced else trigger.step
+    end = min((2 * traced_at - trigger.step) // width, len(held) - 1)
+    moves = ((at, held[at] - held[at - 1]) for at in range(began + 1, end + 1))
+    rises = [(at, more) for at, more in moves if more > 0]
     traced = next((finding for finding in after.findings if finding.id == "memory-growth"), None)
-    if largest >= (high - low) / 2 and not traced:
+    if len(rises) < 2 or (2 * max(more for _, more in rises) >= held[end] - low and not traced):
         return None
-    a_step = (held[crossed] - held[began]) / max((crossed - began) * width, 1)
-    change = changes.in_memory(None, after, high - low)
+    (first, first_more), (last, _) = rises[0], rises[-1]
+    an_entry = max(held[last] - held[first], 1) / (last - first)
+    began, a_step = max(round(first - first_more / an_entry), 0), an_entry / width
+    change = changes.in_growth(after, a_step)
     return Finding(
         id="memory-growth",
         message=f"From about step {began * width:,} the memory held grows by {size(a_step)} a "
