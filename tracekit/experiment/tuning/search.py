@@ -149,7 +149,8 @@ class Search:
             turns, is_hopeless = len(before), _is_hopeless(before, after)
             if is_hopeless or turns in _LOOKS:
                 found = statistics.estimate(before, after, _CONFIDENCE_OF_A_LOOK, interleaved=True)
-                attempt.ratio, attempt.interval = found.ratio, found.interval
+                attempt.ratio = found.ratio
+                attempt.interval = found.interval if turns >= _LOOKS[0] else None
                 if _helps(found) or turns == _LOOKS[-1] or (is_hopeless and not found.uneven):
                     break
         return found
