@@ -4,6 +4,7 @@ import shutil
 import textwrap
 
 import pytest
+import torch
 
 from tests.build import by_name
 from tests.lines.planted import Planted, line_of
@@ -83,6 +84,7 @@ def check_lines_and_modules(planted, small):
     assert not [warning for warning in planted.summary["warnings"] if "as a whole" in warning]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch keeps no origins of kernels")
 def test_kernels_have_lines_and_modules_with_a_cold_cache_a_warm_one_and_after_an_edit(record):
     cold, output = record(SCRIPT, "cold")
     check_lines_and_modules(cold, "small")

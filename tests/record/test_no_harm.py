@@ -173,7 +173,7 @@ def test_results_equal_a_plain_runs_and_the_steps_are_true(loops, name):
 
 
 LIGHT = """
-    import json, os, resource, sys
+    import json, os, sys
     import psutil, torch
 
     os.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"
@@ -209,7 +209,8 @@ LIGHT = """
         worker.append(int(memory))
     import torch._inductor.config
     seen["setting"] = torch._inductor.config.max_autotune
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Not ru_maxrss, which starts at the size of the process that started this one.
+    peak = 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     print(json.dumps([seen, peak, worker[-1] - worker[1]]))
 """
 
@@ -221,7 +222,7 @@ def test_a_long_set_up_and_forks_cost_no_memory(cli, tmp_path):
     seen, peak, worker_growth = json.loads(recorded.stdout)
     plain_seen, plain_peak, _ = json.loads(python(script, cwd=tmp_path).stdout)
     assert seen == plain_seen == {"compiler": False, "child": 3, "setting": True}
-    assert peak < 1.1 * plain_peak
+    assert peak - plain_peak < 66 * stored.MIB  # The recorder and profiler take up to 61.
     assert worker_growth < 2 * stored.MIB
     assert stored.per_step(stored.only_run(tmp_path) / "light", "Optimizer.step") == [1] * 3
     assert ".cpp:" not in recorded.stderr
