@@ -195,3 +195,12 @@ def test_an_earlier_compilation_is_not_this_recordings(tmp_path):
             step(number)
     (trace,) = summarize([recording.folder]).traces
     assert (trace.timing.compile_us, trace.history.mark_counts) == (None, {})
+
+
+def test_a_step_of_two_optimizers_is_described_as_that(tmp_path):
+    step = with_a_critic()
+    with tracekit.recording(out=tmp_path) as recording:
+        for number in range(8):
+            step(number)
+    (trace,) = summarize([recording.folder]).traces
+    assert "the last of 2 optimizers (SGD)" in trace.loop.description

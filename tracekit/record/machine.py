@@ -12,6 +12,7 @@ import torch
 
 from tracekit.errors import TracekitError
 from tracekit.store.case import Environment
+from tracekit.trace.helpers import cores
 
 SPEED_VARIABLES = (
     "CUBLAS_WORKSPACE_CONFIG",
@@ -68,6 +69,7 @@ def describe_environment(device: torch.device) -> Environment:
         platform=f"{platform.system()} {platform.machine()}",
         cpu=_cpu_name(),
         threads=torch.get_num_threads(),
+        cores=cores(),
         gpu=_accelerator_name(device),
         cuda=(torch.version.cuda or torch.version.hip) if on_gpu else None,
         variables={name: os.environ[name] for name in SPEED_VARIABLES if name in os.environ},

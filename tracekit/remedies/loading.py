@@ -19,9 +19,15 @@ _WORKER_COUNTS = (2, 4, 8, 16)
 _USUAL_WORKERS = 4
 
 
+def with_workers_as_code(cores: int | None = None) -> str:
+    """Torch warns of more workers than there are cores."""
+    count = min(cores or _USUAL_WORKERS, _USUAL_WORKERS)
+    return f"DataLoader(num_workers={count}, persistent_workers=True)"
+
+
 @remedy(
     "loader-workers",
-    f"DataLoader(num_workers={_USUAL_WORKERS}, persistent_workers=True)",
+    with_workers_as_code(),
     change="no-data-loading",
     redraws=True,
 )

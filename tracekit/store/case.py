@@ -25,7 +25,7 @@ class Loop(Struct, kw_only=True):
     backward pass with no optimizer, a model call with neither, or `recording.step()`. `name` is
     the class of that optimizer or model. `traced` and `timed` hold the first and last step,
     counted from 0. `may_train` marks model calls in a script that was stopped before it could
-    show whether training follows.
+    show whether training follows. `optimizers` counts those that update in a step, if several do.
     """
 
     kind: Literal["scenario", "optimizer", "backward", "model", "user"]
@@ -33,6 +33,7 @@ class Loop(Struct, kw_only=True):
     traced: tuple[int, int] | None = None
     timed: tuple[int, int] | None = None
     may_train: bool = False
+    optimizers: int | None = None
 
 
 class Timing(Struct, kw_only=True):
@@ -64,6 +65,7 @@ class Environment(Struct, kw_only=True):
     platform: str
     cpu: str
     threads: int
+    cores: int | None = None
     gpu: str | None = None
     cuda: str | None = None
     variables: dict[str, str] = {}

@@ -25,6 +25,8 @@ def _description(loop: Loop) -> str:
         "model": f"is one call of {loop.name or 'the model'}",
         "user": "ends with each call of step() on the recording",
     }[loop.kind]
+    if loop.optimizers:
+        step = f"ends when the last of {loop.optimizers} optimizers ({loop.name}) has updated"
     spans = {"Traced": loop.traced, "Timed": loop.timed}
     which = [f"{verb}: {_steps(*span)}." for verb, span in spans.items() if span]
     sentence = " ".join([f"A step {step}.", *which])

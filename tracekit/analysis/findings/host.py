@@ -8,7 +8,7 @@ import numpy as np
 
 from tracekit.analysis import waste
 from tracekit.analysis.attribution import DATA, Attribution
-from tracekit.analysis.findings.advice import advice
+from tracekit.analysis.findings.advice import advice, loading_advice
 from tracekit.analysis.findings.blame import Blame, of_loading
 from tracekit.analysis.findings.evidence import NOTICEABLE_NS, Evidence, Finding
 from tracekit.analysis.host_time import communicating, pauses
@@ -67,10 +67,8 @@ def data_loading(evidence: Evidence) -> Finding | None:
     if lost.whole < 2 * NOTICEABLE_NS * max(len(rows), 1) or evidence.share(lost) < _LOADING_SHARE:
         return None
     in_workers = bool(events.starting(f"{DATA_LOADER_PREFIX}#_MultiProcessing").any())
-    if in_workers:
-        remedy = "Raise num_workers, or make each sample cheaper."
-    else:
-        remedy = f"Load in the background: {advice('loader-workers')}."
+    environment = evidence.case.environment if evidence.case else None
+    remedy = loading_advice(None if in_workers else 0, environment)
     who = "The device sits idle" if len(events.trace.device) else "The loop waits"
     message = f"{who} for {evidence.amount(lost)} while batches load."
     blame = partial(of_loading, evidence.case.loading if evidence.case else [], in_workers)

@@ -36,6 +36,7 @@ class Measured(NamedTuple):
     passes: Passes
     evidence: Evidence
     name: str | None
+    optimizers: int = 1
 
 
 class _Worth(NamedTuple):
@@ -191,7 +192,9 @@ class LiveCase:
         kind: Any = measured.evidence.name.lower()
         may_train = self.may_train and measured.evidence is Evidence.MODEL
         timed = measured.passes.timed
-        return Loop(kind=kind, name=measured.name, traced=traced, timed=timed, may_train=may_train)
+        loop = Loop(kind=kind, name=measured.name, traced=traced, timed=timed, may_train=may_train)
+        loop.optimizers = measured.optimizers if measured.optimizers > 1 else None
+        return loop
 
     def fail(self, error: Exception) -> None:
         is_ours = isinstance(error, TracekitError)

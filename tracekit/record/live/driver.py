@@ -133,9 +133,9 @@ class LiveDriver(Driver, Listener):
         """The first step has ended, or what went before has turned out to be part of it."""
         self.stop()
         self.watch.watch_all_modules(True)
-        passes = Passes(self, self._options)
+        passes, finder = Passes(self, self._options), self._finder
         passes.timing.first_call_us = first_call_us
-        self.measured = Measured(passes, self._finder.evidence, self._finder.leader_name)
+        self.measured = Measured(passes, finder.evidence, finder.leader_name, finder.optimizers)
         if self.starts_late or self._further:
             self._further = None
             if tracer := self.take_tracer():
@@ -160,7 +160,7 @@ class LiveDriver(Driver, Listener):
                 self.start(self._let_steps_pass(1))
                 self._case.store_timing(self.measured)
         else:
-            passes, evidence, _ = self.measured
+            passes, evidence, *_ = self.measured
             self.measured = Measured(passes, evidence, self._finder.leader_name)
 
     def _let_steps_pass(self, count: int) -> Steps[None]:

@@ -131,6 +131,12 @@ class StepFinder(Listener):
         leader = self._leader
         return leader.owner() if leader and not leader.part and self.settled else None
 
+    @property
+    def optimizers(self) -> int:
+        """How many have taken turns so far."""
+        owners = {source.owner() for source in self._turns}
+        return sum(isinstance(owner, Optimizer) for owner in owners)
+
     def note_untold_steps(self) -> None:
         """The leader has ended steps that were not told of, nor were their backward passes."""
         self._backward_passes += 1

@@ -17,6 +17,8 @@ def top_lines(trace: TraceSummary, view: View, most: int) -> list[Block]:
     # Of recorded lines, those without text have no cost to speak of.
     costly = [row for row in rows if row.text or row.line is None]
     shown = view.first(costly if any(row.text for row in costly) else rows, most)
+    # Memory has a say in which are shown, but the eye runs down the times.
+    shown = sorted(shown, key=lambda row: -max(row.host_us or 0, row.device_us or 0))
     columns = _columns(out_of("line", shown, rows))
     return table(shown, {t: c for t, c in columns.items() if t not in _IN_FULL_ONLY}, labels=2)
 

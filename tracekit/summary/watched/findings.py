@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from tracekit.analysis.findings import Finding
+from tracekit.analysis.findings.advice import loading_advice
 from tracekit.analysis.findings.blame import Blame, of_loading
 from tracekit.analysis.periods import PeriodicStall
 from tracekit.store.case import Trigger
@@ -47,9 +48,7 @@ def _data_loading(history: History, first: TraceSummary) -> Finding | None:
     # Without workers the trace is as good a witness, and it sees what a GPU hides.
     if share < _LEAST_DATA_SHARE or (first.traced and not history.loader_workers):
         return None
-    remedy = "Load in the background: DataLoader(num_workers=4, persistent_workers=True)."
-    if workers := history.loader_workers:
-        remedy = f"Raise num_workers from {workers}, or make each sample cheaper."
+    workers = history.loader_workers
     message = (
         f"In the steady state the loop waits {duration(steady.data_us)} a step ({share:.0%}) "
         "while batches load."
@@ -60,7 +59,7 @@ def _data_loading(history: History, first: TraceSummary) -> Finding | None:
     return replace(
         whole,
         message=message + blamed.sentence,
-        remedy=remedy,
+        remedy=loading_advice(workers, first.environment),
         line=blamed.line,
         saving_us=steady.data_us * (first.steady_steps or 1),
         step_saving_us=steady.data_us,
