@@ -10,6 +10,7 @@ from tracekit.report import blocks
 from tracekit.report import prediction as text
 from tracekit.store.names import Location
 from tracekit.summary import prediction
+from tracekit.summary.scales import Factor
 
 
 class Predicted(prediction.Prediction, kw_only=True):
@@ -28,6 +29,8 @@ class Predicted(prediction.Prediction, kw_only=True):
 
 def predict(
     *paths: Location,
+    lines: Mapping[str, float] | None = None,
+    modules: Mapping[str, float] | None = None,
     scale: Mapping[str, float] | None = None,
     scale_host: Mapping[str, float] | None = None,
     scale_device: Mapping[str, float] | None = None,
@@ -37,8 +40,9 @@ def predict(
 ) -> Predicted:
     """Replay a trace, or the ranks of a job, with changes.
 
-    `scale` maps regular expressions to the factors that multiply their matches' time, and
-    `changes` are names such as "no-data-loading".
+    `lines` maps places such as "train.py:25" to the factors that multiply their time, backward work
+    included, and `modules` does so for paths or classes. `scale` does so for the events that
+    regular expressions match. `changes` are names such as "no-data-loading".
     """
     sides: dict[Side, Mapping[str, float] | None]
     sides = {"both": scale, "host": scale_host, "device": scale_device}
@@ -48,6 +52,8 @@ def predict(
             for side, factors in sides.items()
             for pattern, factor in (factors or {}).items()
         ),
+        lines=tuple(Factor(name, float(factor)) for name, factor in (lines or {}).items()),
+        modules=tuple(Factor(name, float(factor)) for name, factor in (modules or {}).items()),
         changes=(changes,) if isinstance(changes, str) else tuple(changes),
         ranks=None if ranks is None else frozenset(ranks),
         keep_overhead=keep_overhead,

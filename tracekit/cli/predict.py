@@ -19,32 +19,48 @@ class _Command(click.Command):
             formatter.write_dl([(name, change.description) for name, change in CHANGES.items()])
 
 
-def _factors(context: object, option: object, texts: tuple[str, ...]) -> list[tuple[str, float]]:
-    found = []
-    for text in texts:
-        pattern, _, factor = text.rpartition("=")
-        try:
-            found.append((pattern, float(factor)))
-        except ValueError:
-            pattern = ""
-        if not pattern:
-            raise click.BadParameter(f"{text!r} is not REGEX=FACTOR, such as 'gemm=0.5'.")
-    return found
+def _factor_option(
+    *names: str, help: str, of: str = "REGEX", example: str = "gemm"
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def factors(context: object, option: object, texts: tuple[str, ...]) -> list[tuple[str, float]]:
+        found = []
+        for text in texts:
+            name, _, factor = text.rpartition("=")
+            try:
+                found.append((name, float(factor)))
+            except ValueError:
+                name = ""
+            if not name:
+                raise click.BadParameter(f"{text!r} is not {of}=FACTOR, such as '{example}=0.5'.")
+        return found
 
-
-def _scale_option(name: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return click.option(name, multiple=True, metavar="REGEX=FACTOR", callback=_factors, help=help)
+    return click.option(*names, multiple=True, metavar=f"{of}=FACTOR", callback=factors, help=help)
 
 
 @click.command("predict", cls=_Command)
 @click.argument("paths", nargs=-1, required=True)
-@_scale_option(
-    "--scale",
-    "Multiply the time of the kernels, copies, operators and annotations that match, with all "
-    "that they call and launch. Repeatable.",
+@_factor_option(
+    "--line",
+    "lines",
+    of="FILE:N",
+    example="train.py:25",
+    help="Multiply the time of a line of your code, with its backward work and its kernels. "
+    "Repeatable.",
 )
-@_scale_option("--scale-host", "The same, for their time on the host alone.")
-@_scale_option("--scale-device", "The same, for their time on the device alone.")
+@_factor_option(
+    "--module",
+    "modules",
+    of="PATH_OR_CLASS",
+    example="encoder",
+    help="The same, for a module with its children, or for all modules of a class.",
+)
+@_factor_option(
+    "--scale",
+    help="Multiply the time of the kernels, copies, operators and annotations that match, with all "
+    "that they call and launch, but not their backward work. Repeatable.",
+)
+@_factor_option("--scale-host", help="The same, for their time on the host alone.")
+@_factor_option("--scale-device", help="The same, for their time on the device alone.")
 @click.option(
     "--change",
     "changes",
@@ -65,6 +81,8 @@ def _scale_option(name: str, help: str) -> Callable[[Callable[..., None]], Calla
 @out.output_option
 def command(
     paths: tuple[str, ...],
+    lines: list[tuple[str, float]],
+    modules: list[tuple[str, float]],
     scale: list[tuple[str, float]],
     scale_host: list[tuple[str, float]],
     scale_device: list[tuple[str, float]],
@@ -83,6 +101,7 @@ def command(
     from tracekit.report import blocks, data
     from tracekit.report import prediction as text
     from tracekit.summary.prediction import Request, predict
+    from tracekit.summary.scales import Factor
 
     form = out.chosen_format(form, output, _FORMATS)
     scales = (
@@ -91,7 +110,12 @@ def command(
         *(Scale(*each, "device") for each in scale_device),
     )
     request = Request(
-        scales=scales, changes=changes, ranks=frozenset(ranks) or None, keep_overhead=keep_overhead
+        scales=scales,
+        lines=tuple(Factor(*each) for each in lines),
+        modules=tuple(Factor(*each) for each in modules),
+        changes=changes,
+        ranks=frozenset(ranks) or None,
+        keep_overhead=keep_overhead,
     )
     out.refuse_overwriting(output, paths)
     with out.progress_bar("Reading") as progress:

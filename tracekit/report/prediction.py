@@ -2,7 +2,8 @@
 
 from tracekit.report import units
 from tracekit.report.blocks import Block, Heading, Paragraph, table
-from tracekit.summary.prediction import Applied, Prediction
+from tracekit.summary.prediction import Prediction
+from tracekit.summary.scales import Applied
 from tracekit.wording import counted, shortened
 
 _MOST_RANKS = 16
@@ -19,7 +20,8 @@ def report(prediction: Prediction) -> list[Block]:
     blocks: list[Block] = [Heading(p.path)]
     blocks += [Paragraph(_applied(one), item=True) for one in p.changes]
     if not p.changes:
-        blocks.append(Paragraph("Replayed with no change. Give --scale or --change to make one."))
+        advice = "Give --line, --module, --scale or --change to make one."
+        blocks.append(Paragraph(f"Replayed with no change. {advice}"))
     blocks += table(
         rows,
         {
@@ -50,10 +52,12 @@ def warnings(prediction: Prediction) -> list[Block]:
 
 
 def _applied(one: Applied) -> str:
-    if one.events is None:
+    if one.events is None or (one.applies and not one.events):  # A line may run no operator.
         return f"{one.change}: {one.description}"
     names = ", ".join(shortened(name, _LONGEST_NAME) for name in one.names)
-    matches = f"It matches {counted(one.events, 'event')}" + (f", such as {names}" if names else "")
+    matches = f"It matches {counted(one.events, 'event')}"
+    if names:
+        matches += f", such as {names}" if one.kind == "scale" else f" in {names}"
     return f"{one.change}: {one.description} {matches}."
 
 

@@ -10,17 +10,17 @@ from typing import Literal
 from msgspec import Struct
 
 from tracekit.analysis.attribution import microseconds
-from tracekit.analysis.kernel_names import short_name
 from tracekit.analysis.ranks import collectives
 from tracekit.analysis.ranks.digest import Digest
 from tracekit.analysis.ranks.grouping import group_jobs
 from tracekit.analysis.ranks.job import jobs
 from tracekit.analysis.replay import job as replay
 from tracekit.analysis.replay.changes import CHANGES, NO_STRAGGLER
+from tracekit.analysis.replay.charged import LINE
 from tracekit.analysis.replay.clock import Times, median_step, uneven_means
 from tracekit.analysis.replay.graph import Change
 from tracekit.analysis.replay.replayer import Replayer
-from tracekit.analysis.replay.scaling import Scale, matching
+from tracekit.analysis.replay.scaling import Scale
 from tracekit.analysis.timing import step_timing
 from tracekit.errors import FileError, NotATraceError, TracekitError, UsageError
 from tracekit.store.discover import Source, discover
@@ -28,12 +28,11 @@ from tracekit.store.names import Location, displayable
 from tracekit.store.notes import Note
 from tracekit.summary.critical_path import inference_note
 from tracekit.summary.reduce import analyse, rank_digest
+from tracekit.summary.scales import Applied, Factor, by_name, by_place
 from tracekit.summary.trace import Analysed
 from tracekit.trace.parallel import Progress
 from tracekit.wording import counted, duration
 
-_MOST_NAMES = 3
-_KERNEL = re.compile(r"_Z|void |[^#]*[<(]")
 # With more, a long trace's nanoseconds would no longer fit 64 bits.
 _LARGEST_FACTOR = 10_000
 
@@ -42,6 +41,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """`ranks` limits the changes to those ranks."""
 
     scales: tuple[Scale, ...] = ()
+    lines: tuple[Factor, ...] = ()
+    modules: tuple[Factor, ...] = ()
     changes: tuple[str, ...] = ()
     ranks: frozenset[int] | None = None
     keep_overhead: bool = False
@@ -57,21 +58,16 @@ class Request(Struct, frozen=True, kw_only=True):
                 raise UsageError(
                     f"{scale.pattern!r} is no regular expression ({error})."
                 ) from error
-            if not (math.isfinite(scale.factor) and 0 <= scale.factor <= _LARGEST_FACTOR):
+        for line in self.lines:
+            if not LINE.fullmatch(line.name):
+                raise UsageError(f"{line.name!r} is not FILE:N, such as 'train.py:25'.")
+        patterns = (Factor(scale.pattern, scale.factor) for scale in self.scales)
+        for name, factor in (*patterns, *self.lines, *self.modules):
+            if not (math.isfinite(factor) and 0 <= factor <= _LARGEST_FACTOR):
                 raise UsageError(
-                    f"The factor for {scale.pattern!r} must be from 0 to {_LARGEST_FACTOR:,}. "
+                    f"The factor for {name!r} must be from 0 to {_LARGEST_FACTOR:,}. "
                     "With 0.5, it takes half the time."
                 )
-
-
-class Applied(Struct, kw_only=True):
-    """One change. For a scale, `events` counts its matches, and `names` has the costliest."""
-
-    change: str
-    description: str
-    applies: bool
-    events: int | None = None
-    names: list[str] = []
 
 
 class RankPrediction(Struct):
@@ -114,6 +110,7 @@ class _Rank(Struct):
     recorded: Times
     applied: list[Applied]
     note: Note | None
+    left_out: list[Note]
     warnings: list[str]
 
 
@@ -143,7 +140,8 @@ def _predicted(ranks: list[_Rank], request: Request, where: str) -> Prediction:
     if request.ranks and (absent := request.ranks - {digest.rank for digest in digests}):
         raise UsageError(f"{where}: has no rank {min(absent)}.")
     applied, graphs = _merged([rank.applied for rank in ranks]), [rank.graph for rank in ranks]
-    notes = [rank.note for rank in ranks if rank.note][:1]
+    notes = [*next((rank.left_out for rank in ranks if rank.left_out), ())]
+    notes += [rank.note for rank in ranks if rank.note][:1]
     shifts, met, stragglers = [0], [], list[int]()
     if len(ranks) > 1:
         matched = collectives.match(digests)
@@ -244,12 +242,17 @@ def _rank(analysed: Analysed, request: Request, *, in_job: bool) -> _Rank:
     timing = step_timing(case.timings) if case and not request.keep_overhead else None
     replayer = Replayer(analysed.events, timing)
     changes: list[Change] = []
-    applied = []
+    applied, left_out = [], []
     if request.ranks is None or trace.rank in request.ranks:
         for scale in request.scales:
-            change, names, events = matching(replayer.graph, scale)
+            change, one, notes = by_name(analysed, replayer.graph, scale)
             changes.append(change)
-            applied.append(_scale_applied(scale, change, names, events))
+            applied.append(one)
+            left_out += notes
+        if request.lines or request.modules:
+            change, each = by_place(analysed, replayer.graph, request.lines, request.modules)
+            changes.append(change)
+            applied += each
         for name in dict.fromkeys(request.changes):
             changes.append(CHANGES[name].make(replayer))
             what = CHANGES[name].description
@@ -261,19 +264,8 @@ def _rank(analysed: Analysed, request: Request, *, in_job: bool) -> _Rank:
         recorded=replayer.recorded,
         applied=applied,
         note=inference_note(replayer.graph),
+        left_out=left_out,
         warnings=trace.warnings,
-    )
-
-
-def _scale_applied(scale: Scale, change: Change, names: list[str], events: int) -> Applied:
-    whose = {"both": "time", "host": "time on the host", "device": "time on the device"}[scale.side]
-    shown = (short_name(name) if _KERNEL.match(name) else name for name in names)
-    return Applied(
-        change=f"{scale.pattern}={scale.factor:g}",
-        description=f"{scale.factor:g} times the {whose}.",
-        applies=events > 0 and (scale.factor == 1 or not change.is_empty),
-        events=events,
-        names=list(dict.fromkeys(shown))[:_MOST_NAMES],
     )
 
 
@@ -348,8 +340,6 @@ def _changes_nothing(applied: Applied, ranks: int, stragglers: list[int]) -> str
         why = f"the job waits for {_named(stragglers)}, which --rank leaves out"
     elif applied.change == NO_STRAGGLER:
         why = "no rank is a straggler" if ranks > 1 else "it needs the traces of several ranks"
-    elif applied.events == 0:
-        why = "no kernel, copy, operator or annotation has such a name"
     else:
-        why = "the trace has nothing that it applies to"
+        why = applied.unmatched or "the trace has nothing that it applies to"
     return f"{applied.change} changes nothing: {why}."

@@ -160,6 +160,13 @@ class Analysed:
     def lines(self) -> LineMap | None:
         return find_lines(self.events, self.source.case.source if self.source.case else ())
 
+    @cached_property
+    def classes(self) -> dict[str, str]:
+        """Of the modules, by path."""
+        case = self.source.case
+        stored = {unquote(path): kind for path, kind in case.classes.items()} if case else {}
+        return stored or module_classes(self.trace)
+
     def summary(self, options: Options) -> TraceSummary:
         summary = self._summary(options)
         if self.trace.snapshot:
@@ -306,9 +313,7 @@ class Analysed:
         stored = case.model.modules if case and case.model else {}
         costs = {unquote(path): cost for path, cost in stored.items()}
         flops = work.flops(len(self.trace.host)) if work else None
-        classes = {unquote(path): kind for path, kind in case.classes.items()} if case else {}
-        rows = modules(self.events, self.tree, costs, flops)
-        return with_kinds(rows, classes or module_classes(self.trace))
+        return with_kinds(modules(self.events, self.tree, costs, flops), self.classes)
 
     def _warnings(self, per_step: list[Step], memory: dict[str, Memory]) -> list[str]:
         case = self.source.case

@@ -1,24 +1,38 @@
 """Changes that multiply the time of chosen events."""
 
 import re
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
 from tracekit.analysis.kernel_names import short_name
+from tracekit.analysis.module_tree import forward_operators
 from tracekit.analysis.replay.graph import Change, Graph
 from tracekit.analysis.replay.points import of_owners
 from tracekit.trace.arrays import Array, at
 from tracekit.trace.kinds import Kind
 
 Side = Literal["both", "host", "device"]
+# Backward work under this share of what is scaled, such as adding gradients up, is worth no word.
+_NOTABLE_BACKWARD = 0.1
 
 
 class Scale(Struct, frozen=True):
     pattern: str
     factor: float
     side: Side = "both"
+
+
+class Matched(NamedTuple):
+    """`names` have the costliest first. `rows` masks the host's matches, and `pieces` all that is
+    scaled."""
+
+    change: Change
+    names: list[str]
+    events: int
+    rows: Array
+    pieces: Array
 
 
 def scaled(pieces: Array, factor: float | Array) -> Change:
@@ -61,8 +75,7 @@ def launched_in(graph: Graph, pieces: Array) -> Array:
     return at(pieces[graph.points.leave], graph.events.trace.device.launch, False)
 
 
-def matching(graph: Graph, scale: Scale) -> tuple[Change, list[str], int]:
-    """The change, the names that matched with the costliest first, and how many events did."""
+def matching(graph: Graph, scale: Scale) -> Matched:
     trace, search = graph.events.trace, re.compile(scale.pattern).search
     host, device = trace.host, trace.device
     on_host = trace.named(host, search)
@@ -79,4 +92,23 @@ def matching(graph: Graph, scale: Scale) -> tuple[Change, list[str], int]:
     name = np.append(host.name[on_host], device.name[on_device])
     time = np.bincount(name, np.append(host.duration[on_host], device.duration[on_device]) + 1)
     names = [trace.names[n] for n in np.argsort(-time, kind="stable")[: np.count_nonzero(time)]]
-    return scaled(chosen, scale.factor), names, len(name)
+    return Matched(scaled(chosen, scale.factor), names, len(name), on_host, chosen)
+
+
+def backward_left_out(graph: Graph, scale: Scale, found: Matched) -> tuple[Side, int] | None:
+    """Where, and for how long, the matched operators' backward nodes work without being scaled."""
+    events, trace = graph.events, graph.events.trace
+    if not (found.rows.any() and events.is_node.any()):
+        return None
+    nodes = at(trace.host.within(found.rows), forward_operators(events), False)
+    work, on_device = graph.work(), np.arange(len(graph.points)) >= graph.points.first_on_device
+    sides: dict[Side, tuple[Array, Array]] = {
+        "device": (device_pieces(graph, at(nodes, trace.issuer, False)), on_device),
+        "host": (own_pieces(graph, nodes), ~on_device),
+    }
+    for side, (backward, here) in sides.items():
+        time = int(work.sum(where=backward & ~found.pieces))
+        is_notable = time > _NOTABLE_BACKWARD * work.sum(where=found.pieces & here)
+        if is_notable and scale.side in (side, "both"):
+            return side, time
+    return None
