@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from tracekit.store.case import Timing
+from tracekit.store.case import Case, Timing
 
 UPDATE = "backward+optimizer"
 # Fewer timings than this show no spread to judge the traced steps against.
@@ -13,7 +13,7 @@ FEWEST_TIMED = 3
 # Steps whose middle half spreads over this share of their median have no typical time.
 _ERRATIC_SPREAD = 0.5
 # Waiting for a core this much of the time moves a step by more than most changes to its code.
-_STARVED_SHARE = 0.2
+STARVED_SHARE = 0.2
 
 
 class Spread(Struct):
@@ -26,7 +26,8 @@ class Spread(Struct):
 class StepTiming(Struct):
     """`profiler_overhead` is the share by which the profiler slows a step: 0.25 for 25%. It is
     None unless the traced steps were surely slower than the timed ones. `starved` says that a
-    process had to wait for a free core."""
+    process had to wait for a free core, and `starved_share` for how much of its timed steps the
+    traced one did. `without_waits_us` is then the mean step less that, where it can be told."""
 
     step_us: Spread
     phase_us: dict[str, Spread]
@@ -35,6 +36,13 @@ class StepTiming(Struct):
     compile_us: float | None
     starved: bool
     processes: list[Timing]
+    starved_share: float | None = None
+    without_waits_us: float | None = None
+
+    @property
+    def waiting_share(self) -> float:
+        """`starved_share` if it is enough to spoil the trace, and else 0."""
+        return (self.starved_share or 0) if is_starved(self.processes[0]) else 0
 
 
 def spread(samples: Sequence[float]) -> Spread:
@@ -66,6 +74,29 @@ def _overhead(traced: Sequence[float], timed: Sequence[float]) -> float | None:
     return median(traced) / median(timed) - 1 if traced_low > slowest_usual else None
 
 
+def is_starved(process: Timing) -> bool:
+    return (process.starved_share or 0) > STARVED_SHARE
+
+
+def waits_add_up(case: Case) -> bool:
+    """Only a lone thread's wait for a core delays the step by just that much."""
+    return case.device == "cpu" and case.environment.threads == 1
+
+
+def unhindered_us(process: Timing) -> float:
+    """The mean step less its wait for a core, which the kernel has counted."""
+    mean = float(np.mean(process.step_us))
+    return mean * (1 - (process.starved_share or 0)) or mean
+
+
+def case_timing(case: Case | None) -> StepTiming | None:
+    timing = step_timing(case.timings) if case else None
+    if case and timing and timing.starved and waits_add_up(case):
+        each = [unhindered_us(process) for process in case.timings if process.step_us]
+        timing.without_waits_us = float(np.mean(each))
+    return timing
+
+
 def step_timing(processes: list[Timing]) -> StepTiming | None:
     steps = [sample for process in processes for sample in process.step_us]
     if not steps:
@@ -85,6 +116,7 @@ def step_timing(processes: list[Timing]) -> StepTiming | None:
         profiler_overhead=overhead if traced.trace_is_typical else None,
         first_call_us=traced.first_call_us,
         compile_us=traced.compile_us,
-        starved=any((process.starved_share or 0) > _STARVED_SHARE for process in processes),
+        starved=any(map(is_starved, processes)),
         processes=processes,
+        starved_share=traced.starved_share,
     )

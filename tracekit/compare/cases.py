@@ -135,11 +135,13 @@ def _reading(side: Measured, costs: Costs, step_us: float, quickest: bool) -> Re
 
 
 def _side(side: Measured, step_us: float | None) -> CaseSide:
+    waited = [process.with_waits_us for process in side.processes if process.with_waits_us]
     return CaseSide(
         label=side.identity.label,
         path=side.path and displayable(side.path),
         step_us=step_us,
         process_us=[process.quickest_us for process in side.processes],
+        with_waits_us=sum(waited) / len(waited) if waited else None,
         steps=side.steps,
         loop=side.loop.stored,
         captured_in=side.graphs.captured_in if side.graphs else [],

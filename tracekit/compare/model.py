@@ -70,7 +70,10 @@ class MemoryChange(Struct, kw_only=True):
 
 
 class CaseSide(Struct, kw_only=True):
-    """`process_us` has one step time for each process. `path` is None for a discarded trace."""
+    """`process_us` has one step time for each process. `path` is None for a discarded trace.
+
+    Where long waits for a core were taken off, `with_waits_us` is those processes' mean with them.
+    """
 
     label: str
     path: str | None
@@ -79,6 +82,7 @@ class CaseSide(Struct, kw_only=True):
     steps: int | None
     loop: MeasuredLoop | None
     captured_in: list[str] = []
+    with_waits_us: float | None = None
 
 
 class CaseComparison(Struct, kw_only=True):

@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 
 from tracekit.analysis.cuda_graphs.model import Graphs
 from tracekit.analysis.modules import Module
+from tracekit.analysis.timing import is_starved, unhindered_us, waits_add_up
 from tracekit.compare.changes import describe_machine
 from tracekit.compare.costs import StepCosts, step_costs
 from tracekit.compare.loops import SeenLoop, trains
@@ -105,10 +106,8 @@ def read_side(path: Location, captures: Iterable[str] = ()) -> Side:
 def timed_processes(case: Case | None) -> list[Process]:
     if case is None:
         return []
-    # Only a lone thread's wait for a core delays the step by just that much.
-    alone = case.device == "cpu" and case.environment.threads == 1
     return [
-        _process(timing, alone)
+        _process(timing, waits_add_up(case))
         for timing in case.timings
         if min(timing.step_us, default=0) > 0
         and not (timing.loop and case.loop and timing.loop.kind != case.loop.kind)
@@ -117,16 +116,18 @@ def timed_processes(case: Case | None) -> list[Process]:
 
 def _process(timing: Timing, alone: bool) -> Process:
     mean, quickest = fmean(timing.step_us), sorted(timing.step_us)[:_QUICKEST_SAMPLES]
-    # On a crowded machine no sample escapes waiting, but the kernel has counted it.
-    unhindered = mean * (1 - (timing.starved_share or 0)) or mean
+    unhindered = unhindered_us(timing)  # On a crowded machine no sample escapes waiting.
     # Near the least, the usual gap between two samples is also the least's standard deviation.
     gap = math.log(quickest[-1] / quickest[0]) / max(len(quickest) - 1, 1)
     # The least of n normal values has a standard deviation of about π / √(12 ln n) times theirs.
     logs = [math.log(us) for us in timing.step_us]
     draw = stdev(logs) * math.pi / math.sqrt(12 * math.log(len(logs))) if len(logs) > 1 else 0.0
     value = min(quickest[0], unhindered) if alone else quickest[0]
+    with_waits = mean if value < quickest[0] and is_starved(timing) else None
     mean += timing.passed_over_us or 0
-    return Process(value, mean, luck=gap, luck_of_draw=draw, unhindered_us=unhindered)
+    return Process(
+        value, mean, luck=gap, luck_of_draw=draw, unhindered_us=unhindered, with_waits_us=with_waits
+    )
 
 
 def _traces_in(source: Source) -> Iterable[Analysed]:

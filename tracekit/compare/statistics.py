@@ -31,7 +31,8 @@ class Process(NamedTuple):
     """One process's step time. Other load only ever adds time, so the quickest has least of it.
 
     `luck` is the quickest sample's standard error in log time, and `luck_of_draw` the same where
-    steps have random shapes. `unhindered_us` is the mean less all waiting for a core.
+    steps have random shapes. `unhindered_us` is the mean less all waiting for a core. Where
+    that stands in for the quickest sample of a starved process, `with_waits_us` is the whole mean.
     """
 
     quickest_us: float
@@ -39,6 +40,7 @@ class Process(NamedTuple):
     luck: float = 0.0
     luck_of_draw: float = 0.0
     unhindered_us: float = math.inf
+    with_waits_us: float | None = None
 
 
 Processes = Sequence[Process]

@@ -83,6 +83,7 @@ def overview(comparison: Comparison) -> list[Block]:
     lines += _shared(
         cases, [[f"Ratio {_BASES[c.basis]}."] if c.basis in _BASES else [] for c in cases]
     )
+    lines += _shared(cases, [_waits(case) for case in cases])
     lines += _shared(cases, [_loops(case) for case in cases])
     lines += _shared(cases, [case.differences for case in cases])
     lines += _shared(cases, [[case.remedy] if case.remedy else [] for case in cases])
@@ -94,6 +95,16 @@ def overview(comparison: Comparison) -> list[Block]:
 
 def _outcome(case: CaseComparison) -> str:
     return "compared by memory" if case.memory_only else case.verdict
+
+
+def _waits(case: CaseComparison) -> list[str]:
+    said = [
+        f"{duration(side.with_waits_us)} {name}"
+        for name, side in (("before", case.before), ("after", case.after))
+        if side.with_waits_us
+    ]
+    shown = "The times shown are without waits for a core. With them, a step took"
+    return [f"{shown} {' and '.join(said)}."] if said else []
 
 
 def _loops(case: CaseComparison) -> list[str]:

@@ -123,11 +123,15 @@ def _as_ranks(traces: list[TraceSummary], jobs: list[Job]) -> list[TraceSummary]
 
 
 def _busy_machine(traces: list[TraceSummary]) -> list[Note]:
-    starved = sum(trace.timing.starved for trace in traces if trace.timing)
-    note = Note(
-        id="busy-machine",
-        message=f"{counted(starved, 'case')} had to wait for a free core, "
-        "which inflates the times.",
-        remedy="Record on a quiet machine, or with fewer threads (OMP_NUM_THREADS).",
-    )
-    return [note] if starved else []
+    starved = [trace for trace in traces if trace.timing and trace.timing.starved]
+    if not starved:
+        return []
+    count = len({(trace.run, trace.label) for trace in starved})  # A job's ranks share both.
+    if all(not trace.loop or trace.loop.kind == "scenario" for trace in starved):
+        who = counted(count, "case")
+    else:
+        who = counted(count, "recording") if count > 1 else starved[0].script or "The loop"
+    has_threads = any(trace.environment and trace.environment.threads > 1 for trace in starved)
+    fewer = ", or with fewer threads (OMP_NUM_THREADS)" if has_threads else ""
+    message = f"{who} had to wait for a free core, which inflates the times."
+    return [Note(id="busy-machine", message=message, remedy=f"Record on a quiet machine{fewer}.")]

@@ -40,6 +40,7 @@ _CAUSES = {
     Cause.PYTHON: "Python outside operators",
     Cause.UNKNOWN: "something that the trace does not show",
 }
+_KERNELS = "the device's kernels"
 _WAITS = {
     Reason.STREAM_WAIT: "between streams",
     Reason.BLOCKING_CALL: "of the host for the device",
@@ -66,7 +67,8 @@ class CriticalPath(Struct, kw_only=True):
     `top` has the events with most time of their own on the path. In the other lists, the largest
     operators, modules and lines also get the time of the work that they launch. `bound_by`
     and `sentence` leave out steps that compile, a wait for work from before the recording, and the
-    profiler's cost where that is known.
+    profiler's cost where that is known. `sentence_by_cause_us` is then the split that they go by,
+    and `sentence_path` says of which path.
     """
 
     total_us: float
@@ -80,6 +82,8 @@ class CriticalPath(Struct, kw_only=True):
     by_line: list[Part] | None
     inferred_waits: int
     note: Note | None
+    sentence_path: str | None = None
+    sentence_by_cause_us: dict[str, float] | None = None
 
 
 def critical_path(
@@ -92,7 +96,9 @@ def critical_path(
         return None
     by_line = _by_line(path, lines) if lines and parts else None
     by_module = _by_module(path, totals, tree) if tree and parts else None
-    unprofiled, (since, part) = replayer.unprofiled_path(), _steady_part(replayer)
+    # Taking the profiler's cost out spares long pauses, and so would swell the waits among them.
+    unprofiled = None if _waiting_share(replayer) else replayer.unprofiled_path()
+    since, part = _steady_part(replayer)
     path = unprofiled or path
     steady = path.totals(since) if unprofiled or since else totals
     if not steady.by_cause.any():
@@ -109,7 +115,7 @@ def critical_path(
 
     return CriticalPath(
         total_us=microseconds(totals.by_cause.sum()),
-        by_cause_us={each.label: microseconds(totals.by_cause[each]) for each in Cause},
+        by_cause_us=_by_cause(totals),
         bound_by=cause.label,
         sentence=sentence,
         top=top,
@@ -121,7 +127,17 @@ def critical_path(
         by_line=by_line,
         inferred_waits=sum(replayer.graph.inferred_waits.values()),
         note=inference_note(replayer.graph),
+        sentence_path=None if steady is totals else title,
+        sentence_by_cause_us=None if steady is totals else _by_cause(steady),
     )
+
+
+def _by_cause(totals: Totals) -> dict[str, float]:
+    return {each.label: microseconds(totals.by_cause[each]) for each in Cause}
+
+
+def _waiting_share(replayer: Replayer) -> float:
+    return replayer.timing.waiting_share if replayer.timing else 0
 
 
 def _steady_part(replayer: Replayer) -> tuple[int | None, str]:
@@ -209,7 +225,7 @@ def _bound(
     def called(cause: Cause) -> str:
         half = totals.by_cause[cause] / 2
         if cause == Cause.COMPUTE and totals.by_device_row[events.is_compute].sum() > half:
-            return "the device's kernels"
+            return _KERNELS
         if cause == Cause.PYTHON and totals.by_host_row[events.compiling].sum() > half:
             return "compiling"
         if cause == Cause.LAUNCHING and setting_up_time(replayer, totals) > half:
@@ -224,6 +240,11 @@ def _bound(
         return [p for p in parts if p.us * 1000 >= _NOTABLE_SHARE * whole and p.name[:2] != "##"]
 
     subject = "The step" if len(events.steps) else "The recording"
+    # A wait for a core is traced as whatever was running, so one cause may hold them all.
+    waiting = _waiting_share(replayer)
+    if waiting and shares[first] - waiting < shares[second] and called(first) != _KERNELS:
+        hidden = f"waits for a free core {waiting:.0%} of the time, which hides what bounds it"
+        return Cause.UNKNOWN, f"{subject} {hidden}."
     verb = "is bound by" if shares[first] >= 0.5 else "spends most on"
     sentence = f"{subject} {verb} {called(first)}: {shares[first]:.0%} of the {title}"
     if first not in (Cause.DATA, Cause.PYTHON, Cause.UNKNOWN) and notable(top):
@@ -232,7 +253,7 @@ def _bound(
             share = f"{part.us * 1000 / whole:.0%}"
             amount = "all" if share == f"{shares[first]:.0%}" else f"with {share}"
             sentence += f", {amount} in {name}"
-    if shares[second] >= _NOTABLE_SHARE:
+    if shares[second] - waiting >= _NOTABLE_SHARE:
         sentence += f". Another {shares[second]:.0%} goes to {called(second)}"
     return first, f"{sentence}."
 

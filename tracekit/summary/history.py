@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import structs
 
 from tracekit.analysis.periods import PeriodicStall, period_of, periodic_stalls
+from tracekit.analysis.timing import STARVED_SHARE
 from tracekit.store.history import Level, StoredHistory
 
 # Fewer steps than this say no more than those that were timed.
@@ -28,6 +29,12 @@ class History(StoredHistory, kw_only=True):
     slowdowns: list[Level]
     periodic_stalls: list[PeriodicStall]
     evaluation_period_steps: int | None
+
+    @property
+    def waiting_share(self) -> float:
+        """How much of a steady step is a wait for a core, if that is enough to matter, or 0."""
+        share = self.steady.starved_us / (self.steady.step_us or 1) if self.steady else 0
+        return share if share > STARVED_SHARE else 0
 
 
 def history_of(stored: StoredHistory) -> History:

@@ -21,7 +21,7 @@ from tracekit.analysis.replay.clock import Times, median_step, uneven_means
 from tracekit.analysis.replay.graph import Change
 from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.replay.scaling import Scale
-from tracekit.analysis.timing import step_timing
+from tracekit.analysis.timing import is_starved, step_timing
 from tracekit.errors import FileError, NotATraceError, TracekitError, UsageError
 from tracekit.store.discover import Source, discover
 from tracekit.store.names import Location, displayable
@@ -35,6 +35,11 @@ from tracekit.wording import counted, duration
 
 # With more, a long trace's nanoseconds would no longer fit 64 bits.
 _LARGEST_FACTOR = 10_000
+_BUSY_MACHINE = Note(
+    id="busy-machine",
+    message="The times include waits for a free core, which count as whatever was running.",
+    remedy="Record on a quiet machine.",
+)
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -110,7 +115,7 @@ class _Rank(Struct):
     recorded: Times
     applied: list[Applied]
     note: Note | None
-    left_out: list[Note]
+    remarks: list[Note]
     warnings: list[str]
 
 
@@ -140,7 +145,7 @@ def _predicted(ranks: list[_Rank], request: Request, where: str) -> Prediction:
     if request.ranks and (absent := request.ranks - {digest.rank for digest in digests}):
         raise UsageError(f"{where}: has no rank {min(absent)}.")
     applied, graphs = _merged([rank.applied for rank in ranks]), [rank.graph for rank in ranks]
-    notes = [*next((rank.left_out for rank in ranks if rank.left_out), ())]
+    notes = [*next((rank.remarks for rank in ranks if rank.remarks), ())]
     notes += [rank.note for rank in ranks if rank.note][:1]
     shifts, met, stragglers = [0], [], list[int]()
     if len(ranks) > 1:
@@ -242,13 +247,13 @@ def _rank(analysed: Analysed, request: Request, *, in_job: bool) -> _Rank:
     timing = step_timing(case.timings) if case and not request.keep_overhead else None
     replayer = Replayer(analysed.events, timing)
     changes: list[Change] = []
-    applied, left_out = [], []
+    applied, remarks = [], []
     if request.ranks is None or trace.rank in request.ranks:
         for scale in request.scales:
             change, one, notes = by_name(analysed, replayer.graph, scale)
             changes.append(change)
             applied.append(one)
-            left_out += notes
+            remarks += notes
         if request.lines or request.modules:
             change, each = by_place(analysed, replayer.graph, request.lines, request.modules)
             changes.append(change)
@@ -257,6 +262,8 @@ def _rank(analysed: Analysed, request: Request, *, in_job: bool) -> _Rank:
             changes.append(CHANGES[name].make(replayer))
             what = CHANGES[name].description
             applied.append(Applied(change=name, description=what, applies=not changes[-1].is_empty))
+    if case and case.timings and is_starved(case.timings[0]):
+        remarks.append(_BUSY_MACHINE)
     return _Rank(
         path=displayable(source.path),
         digest=rank_digest(analysed) if in_job else None,
@@ -264,7 +271,7 @@ def _rank(analysed: Analysed, request: Request, *, in_job: bool) -> _Rank:
         recorded=replayer.recorded,
         applied=applied,
         note=inference_note(replayer.graph),
-        left_out=left_out,
+        remarks=remarks,
         warnings=trace.warnings,
     )
 

@@ -61,7 +61,7 @@ def _overview(trace: TraceSummary) -> Iterator[Row]:
         **_flat(trace.backward_forward, "backward_forward."),
         "peak_allocated_bytes": trace.headline.peak_bytes,
         **_flat(trace.headline, "headline."),
-        **_flat(trace.critical_path, "critical_path.", ("note",)),
+        **_flat(trace.critical_path, "critical_path.", ("note", "sentence_by_cause_us")),
         **_flat(trace.loop, "loop.", ("traced", "timed")),
         **_flat(trace.history and trace.history.steady, "steady."),
         **_flat(trace.history and trace.history.spent, "spent."),

@@ -14,6 +14,7 @@ from tracekit.analysis.cuda_graphs.model import Graphs
 from tracekit.analysis.device import Device, Step, device_time
 from tracekit.analysis.efficiency import Efficiency, efficiency
 from tracekit.analysis.findings import Evidence, Finding, findings
+from tracekit.analysis.findings.starvation import sifted
 from tracekit.analysis.findings.unchecked import Unchecked, unchecked
 from tracekit.analysis.hardware import Peaks
 from tracekit.analysis.host_time import host_time
@@ -32,7 +33,7 @@ from tracekit.analysis.phases import Phase, Ratio, backward_forward, phases
 from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.serving import Serving, serving
 from tracekit.analysis.snapshot.model import SnapshotDevice
-from tracekit.analysis.timing import StepTiming, step_timing
+from tracekit.analysis.timing import StepTiming, case_timing
 from tracekit.analysis.utilization import Utilization, utilization
 from tracekit.store.case import Environment, ModelCost
 from tracekit.store.discover import Source
@@ -181,7 +182,7 @@ class Analysed:
 
     def _summary(self, options: Options) -> TraceSummary:
         events, case = self.events, self.source.case
-        timing = step_timing(case.timings) if case else None
+        timing = case_timing(case)
         summary, gaps = self._figures(options, timing)
         replayer, path = Replayer(events, timing), None
         if options.depth != "row":
@@ -197,8 +198,9 @@ class Analysed:
             lines=self.lines,
             case=case,
         )
+        found, spoilt = sifted(evidence, findings(evidence))
         return replace(
-            summary, critical_path=path, findings=findings(evidence), unchecked=unchecked(evidence)
+            summary, critical_path=path, findings=found, unchecked=unchecked(evidence) + spoilt
         )
 
     def _figures(self, options: Options, timing: StepTiming | None) -> tuple[TraceSummary, Gaps]:

@@ -158,10 +158,16 @@ def stalling_host(evidence: Evidence) -> Finding | None:
     )
 
 
+def has_many_calls(evidence: Evidence) -> bool:
+    """Of operators, on a CPU."""
+    events, many = evidence.events, _MANY_OPERATORS * evidence.steps
+    return not len(events.trace.device) and len(events.activities) >= many
+
+
 def python_overhead(evidence: Evidence) -> Finding | None:
     """On a GPU, this is part of being bound by launches."""
     events, replayer = evidence.events, evidence.replayer
-    if len(events.trace.device) or len(events.activities) < _MANY_OPERATORS * evidence.steps:
+    if not has_many_calls(evidence):
         return None
     paused = replayer.graph.work().sum(where=short_pauses(replayer))
     if paused < _MOSTLY_PYTHON * evidence.steady_ns:

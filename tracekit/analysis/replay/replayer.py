@@ -18,7 +18,7 @@ from tracekit.trace.arrays import Array
 
 class Replayer:
     def __init__(self, events: Attribution, timing: StepTiming | None = None) -> None:
-        self.events, self._timing = events, timing
+        self.events, self.timing = events, timing
 
     @cached_property
     def graph(self) -> Graph:
@@ -73,7 +73,7 @@ class Replayer:
     @cached_property
     def overhead(self) -> Overhead | None:
         """None without enough timed steps, or without traced ones to hold to them."""
-        timing = self._timing
+        timing = self.timing
         if not timing or timing.step_us.samples < FEWEST_TIMED or not self.events.steps.count:
             return None
         return Overhead(self.graph, self.causes, timing)

@@ -30,7 +30,7 @@ def history(trace: TraceSummary, view: View) -> list[Block]:
     if any(run.data_us):
         said.append(_sparkline("data", run, run.data_us, time))
     said.append(f"{_sparkline('held', run, run.allocated_bytes, size)} {where}")
-    blocks: list[Block] = [Paragraph(_pace(run), apart=True), *map(Paragraph, said)]
+    blocks: list[Block] = [Paragraph(_pace(trace, run), apart=True), *map(Paragraph, said)]
     blocks.append(Paragraph(_spent(run)))
     return blocks + _generation(run.generation) + _tables(run, view)
 
@@ -40,16 +40,21 @@ def pace_and_curve(trace: TraceSummary) -> list[Block]:
     if (run := trace.history) is None or trace.trigger:
         return []
     curve = _sparkline("step", run, run.step_us, time)
-    return [Paragraph(_pace(run)), Paragraph(curve), *_generation(run.generation)]
+    return [Paragraph(_pace(trace, run)), Paragraph(curve), *_generation(run.generation)]
 
 
-def _pace(run: History) -> str:
+def _pace(trace: TraceSummary, run: History) -> str:
     said = f"{counted(run.steps, 'step')} in {time(run.total_us)}{_STATES[run.state]}."
     if steady := run.steady:
         share = steady.data_us / (steady.step_us or 1)
         waiting = f", {percent(share)} waiting for data" if share >= 0.005 else ""
         span = f", steps {steady.first_step:,} to {steady.last_step:,}" if run.levels[1:] else ""
-        return f"Steady state{span}: {time(steady.step_us)} a step{waiting}. Run: {said}"
+        step = f"{time(steady.step_us)} a step"
+        if run.waiting_share and trace.timing and trace.timing.without_waits_us:
+            step += f" (or {time(steady.own_us)} without waits for a core)"
+        elif run.waiting_share:
+            step += " (with waits for a core)"
+        return f"Steady state{span}: {step}{waiting}. Run: {said}"
     return f"The run: {said}"
 
 

@@ -1,6 +1,7 @@
 """A trace's headline figures and phases."""
 
 from tracekit.analysis.host_time import OUTSIDE_STEPS
+from tracekit.analysis.timing import StepTiming
 from tracekit.report import units
 from tracekit.report.blocks import Block, Paragraph, table
 from tracekit.report.sections.memory import peak_line
@@ -25,7 +26,7 @@ def overview(trace: TraceSummary, view: View) -> list[Block]:
             "compiling": time(timing.compile_us),
             "profiler overhead": percent(timing.profiler_overhead),
         }
-        lines.append(f"Unprofiled step: {units.spread(timing.step_us)}, {listed(extras)}.")
+        lines.append(f"Unprofiled step: {_mean_step(timing)}, {listed(extras)}.")
     elif trace.headline.step_basis == "traced":
         lines.append(f"Traced step: median {time(trace.headline.step_us)}, under the profiler.")
     if trace.model:
@@ -56,11 +57,18 @@ def _recorded(trace: TraceSummary) -> str:
 def step_line(trace: TraceSummary) -> str:
     where = f", on {commonest(trace.device.names)}" if trace.device.names else ""
     if timing := trace.timing:
-        mean = units.spread(timing.step_us)
+        mean = _mean_step(timing)
         return f"Unprofiled step: median {time(timing.step_us.median)}, mean {mean}{where}."
     if trace.headline.step_basis == "traced":
         return f"Traced step: median {time(trace.headline.step_us)} under the profiler{where}."
     return _recorded(trace)
+
+
+def _mean_step(timing: StepTiming) -> str:
+    mean = f"{units.spread(timing.step_us)}"
+    if timing.without_waits_us:
+        return f"{mean} (or {time(timing.without_waits_us)} without waits for a core)"
+    return f"{mean} (with waits for a core)" if timing.starved else mean
 
 
 def _model(model: ModelCost) -> str:

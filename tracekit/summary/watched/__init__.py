@@ -5,6 +5,8 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from tracekit.analysis.findings import Finding
+from tracekit.analysis.findings.starvation import FREE_CORE, outweighs_waits
+from tracekit.analysis.findings.unchecked import Unchecked
 from tracekit.errors import FileError
 from tracekit.store.case import read_stored
 from tracekit.store.discover import Source
@@ -86,7 +88,8 @@ def _with_steady_state(trace: TraceSummary, history: History) -> TraceSummary:
         trace = replace(trace, headline=headline)
     if (steady := history.steady) and (path := trace.critical_path) and history.loader_workers:
         share, traced = steady.data_us / steady.step_us, trace.phases.get("data")
-        if share > 0.5 and ((traced and traced.host_us) or 0) < trace.recorded_us / 2:
+        is_bound = share > 0.5 and outweighs_waits(share, history.waiting_share)
+        if is_bound and ((traced and traced.host_us) or 0) < trace.recorded_us / 2:
             sentence = (
                 f"The steady state is bound by waiting for data: {share:.0%} of a step. The traced "
                 "steps waited less, as the loader's workers had batches ready."
@@ -94,7 +97,30 @@ def _with_steady_state(trace: TraceSummary, history: History) -> TraceSummary:
             trace = replace(trace, critical_path=replace(path, sentence=sentence))
     if history.generation:
         trace = _with_cache(trace, history.generation)
-    return _with_findings(trace, findings.of_history(history, trace))
+    return _with_those_that_hold(trace, findings.of_history(history, trace), history)
+
+
+def _with_those_that_hold(trace: TraceSummary, found: list[Finding], run: History) -> TraceSummary:
+    """Workers that wait for a core are late with their batches, however many there are."""
+    spoilt = [
+        one.id
+        for one in found
+        if one.id == "data-loading"
+        and run.loader_workers
+        and not outweighs_waits(one.share, run.waiting_share)
+    ]
+    judged = {one.id for one in found}
+    spoilt += [
+        id
+        for each in trace.unchecked
+        if each.lacks == FREE_CORE
+        for id in each.ids
+        if id not in judged
+    ]
+    unchecked = [each for each in trace.unchecked if each.lacks != FREE_CORE]
+    unchecked += [Unchecked(spoilt, FREE_CORE)] if spoilt else []
+    trace = _with_findings(replace(trace, unchecked=unchecked), found)
+    return replace(trace, findings=[one for one in trace.findings if one.id not in spoilt])
 
 
 def _with_cache(trace: TraceSummary, generation: Generation) -> TraceSummary:

@@ -48,6 +48,7 @@ export function criticalPath(context, halve) {
     "Critical path",
     "the chain of work that sets the time",
     h("p.lead", path.sentence),
+    path.sentence_by_cause_us && note(`The ${path.sentence_path}: ${shares(path)}.`),
     note(
       `As traced, over the ${f.time(path.total_us)} recorded. `,
       h("a", place.link(place.of("timeline")), "See it on the timeline"),
@@ -57,6 +58,13 @@ export function criticalPath(context, halve) {
     largestParts(context, halve),
     path.note && note(f.said(path.note)),
   );
+}
+
+/** The split that the sentence goes by. */
+function shares({ sentence_by_cause_us: split }) {
+  const causes = Object.entries(split).filter(([, us]) => us).sort((a, b) => b[1] - a[1]);
+  const whole = causes.reduce((sum, [, us]) => sum + us, 0);
+  return causes.map(([cause, us]) => `${cause} ${f.share(us / whole)}`).join(", ");
 }
 
 function largestParts({ trace, labels, place }, halve) {
