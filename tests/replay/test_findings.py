@@ -3,6 +3,7 @@
 import pytest
 
 from tests.build import MAIN, MIB, NODE, Builder, by_name, summary_of
+from tests.lines.test_built import with_lines
 from tests.replay.simulator import run
 
 GEMM = "sm80_xmma_gemm_bf16bf16_bf16f32_f32_tn_n"
@@ -116,6 +117,16 @@ def test_python_between_operators(tmp_path, operator, found):
         trace.op("aten::add", start, operator)
     expected = [("python-overhead", 9000)] if found else []
     assert [(f["id"], f["saving_us"]) for f in findings(trace, tmp_path)] == expected
+
+
+def test_python_overhead_names_the_lines_that_make_the_calls(tmp_path):
+    trace = Builder()
+    trace.step(0, 0, 10_000)
+    for start in [*range(0, 3000, 25), *range(3000, 10_000, 400)]:
+        trace.op("aten::add", start + 5, 5)
+    (found,) = findings(with_lines(trace, [(0, 1), (1600, 2), (3000, 3)]), tmp_path)
+    assert found["line"] == "train.py:1"
+    assert "87% come from train.py:1 (main) and train.py:2 (main)." in found["message"]
 
 
 @pytest.mark.parametrize("stall, found", [(20_000, True), (0, False)])

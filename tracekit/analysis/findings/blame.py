@@ -11,9 +11,10 @@ from tracekit.analysis.lines.causes import LineMap, quote
 from tracekit.analysis.lines.growth import growth
 from tracekit.analysis.replay.graph import Change, Graph
 from tracekit.store.lines import Loading
-from tracekit.trace.arrays import Array
+from tracekit.trace.arrays import Array, largest
 
 _WORTH_NAMING = 0.2
+_MOST = 0.5
 _NEARLY_ALL = 0.8
 _FEWEST_SAMPLES = 5
 
@@ -57,6 +58,19 @@ def _part(share: float) -> str:
     if share >= _NEARLY_ALL:
         return "This happens"
     return f"The largest part, {share:.0%}, is"
+
+
+def of_calls(lines: LineMap | None, rows: Array, by_time: Blame) -> Blame:
+    """The one or two lines that make most of these calls. The profiler's marks of modules swell
+    the pauses on other lines, so a count says more than the time."""
+    if lines is None:
+        return by_time
+    shares = lines.sums(lines.of_host[rows], np.ones(len(rows)))[:-1] / max(len(rows), 1)
+    named = [line for line in largest(shares, 2) if shares[line] >= _WORTH_NAMING]
+    if (share := shares[named].sum()) < _MOST:
+        return by_time
+    where = " and ".join(map(lines.quoted, named))
+    return Blame(lines.label(named[0]), f" Of those calls, {share:.0%} come from {where}.")
 
 
 def of_loading(loading: Sequence[Loading], in_workers: bool, followed: Blame) -> Blame:

@@ -9,7 +9,7 @@ import numpy as np
 from tracekit.analysis import waste
 from tracekit.analysis.attribution import DATA, Attribution
 from tracekit.analysis.findings.advice import advice, loading_advice
-from tracekit.analysis.findings.blame import Blame, of_loading
+from tracekit.analysis.findings.blame import Blame, of_calls, of_loading
 from tracekit.analysis.findings.evidence import NOTICEABLE_NS, Evidence, Finding
 from tracekit.analysis.host_time import communicating, pauses
 from tracekit.analysis.idle import CAUSES
@@ -181,6 +181,7 @@ def python_overhead(evidence: Evidence) -> Finding | None:
         "Do more in each call: replace loops by operations on whole tensors, use a larger batch, "
         f"or {advice('compile')}.",
         least=_MOSTLY_PYTHON,
+        blame=partial(of_calls, evidence.lines, events.activities),
     )
 
 
