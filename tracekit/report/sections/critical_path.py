@@ -43,7 +43,7 @@ def critical_path(trace: TraceSummary, view: View) -> list[Block]:
 
 
 def _caption(trace: TraceSummary, path: CriticalPath) -> str:
-    caption = f"Critical path as traced, over the {time(path.total_us)} recorded"
+    caption = f"Critical path, over the {time(path.total_us)} recorded under the profiler"
     if path.sentence_path:
         caption += f". The report's first sentence goes by the {path.sentence_path}"
     if trace.timing and trace.timing.waiting_share:
