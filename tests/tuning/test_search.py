@@ -2,14 +2,15 @@
 
 import math
 import random
+import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tracekit.compare.statistics import Process
-from tracekit.compare.tuned import BatchSize, Gain, Tried
-from tracekit.experiment.tuning import bytes_in, sameness
+from tracekit.compare.tuned import BatchSize, Gain, Tried, Tuning
+from tracekit.experiment.tuning import Request, Tuner, bytes_in, sameness
 from tracekit.experiment.tuning.bench import Variant
 from tracekit.experiment.tuning.fit import next_size
 from tracekit.experiment.tuning.search import Candidate, Search
@@ -134,6 +135,24 @@ def test_what_the_budget_leaves_is_not_tried_or_confirmed():
     assert [one.outcome for one in tried.values()] == ["kept", "not tried"]
     assert tried["b"].ratio is None
     assert not gain.confirmed and gain.ratio == pytest.approx(0.5, rel=0.01)
+
+
+def test_a_slow_first_run_leaves_the_budget_to_the_first_remedy():
+    bench, candidates = Simulated(0, 0.001), [candidate("a", 0.5), candidate("b", 0.6)]
+    start = bench.check([])
+    start.seconds = 500
+    Search(bench, start, Gain(), lambda message: None).run(candidates, time.monotonic() + 1000)
+    assert candidates[0].tried.outcome == "kept"
+
+
+@pytest.mark.parametrize(("starved", "is_busy"), [([0.9, 0.6, 0], True), ([0.9, 0, 0], False)])
+def test_a_busy_machine_and_a_small_budget_are_told(starved, is_busy):
+    tuning = Tuning(script="a.py", stopped="budget", remedies=[Tried(id="a"), Tried(id="b")])
+    tuner = Tuner(None, Request(budget=50), tuning, math.inf)
+    tuner._bench = SimpleNamespace(starved=starved, seconds=5, survey=SimpleNamespace(loaders=[]))
+    told = " ".join(tuner.hindrances())
+    assert ("waited for a core 60% of the time" in told) == is_busy
+    assert told.endswith("Try --budget 240.")  # 30 runs of 5 s more, in whole minutes.
 
 
 def test_other_random_numbers_pass_and_a_doubled_rate_does_not():

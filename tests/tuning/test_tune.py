@@ -242,6 +242,7 @@ def test_the_budget_ends_a_script_that_never_starts(folder):
     found = tracekit.tune("slow.py", budget=0.5)
     assert time.monotonic() - began < 100
     assert found.stopped == "budget" and {one.outcome for one in found.remedies} == {"not tried"}
+    assert found.notes == ["The budget was too small. Try --budget 60."]
 
 
 @pytest.mark.parametrize(

@@ -4,19 +4,21 @@ import math
 import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any
 
+from tracekit.analysis.timing import STARVED_SHARE
 from tracekit.compare.tuned import Fit, Gain, Tried, Tuning
 from tracekit.errors import TracekitError, UsageError
 from tracekit.experiment.isolation import isolator_for
 from tracekit.experiment.tuning.bench import Bench, Variant, step_of
 from tracekit.experiment.tuning.fit import Fitter
 from tracekit.experiment.tuning.project import Project, code_of
-from tracekit.experiment.tuning.search import NO_TIME, Candidate, Search
+from tracekit.experiment.tuning.search import NO_TIME, Candidate, Search, usual_runs
 from tracekit.experiment.tuning.trials import OutOfTimeError, Ran, TrialError, Trials
 from tracekit.record.options import Options
 from tracekit.record.ranks import rank_and_size
@@ -87,12 +89,14 @@ def tune(program: Program, request: Request) -> Tuning:
     tuning = Tuning(script=program.module or program.path.name)
     tuning.remedies = [_untried(remedy) for remedy in request.remedies]
     tuning.fit = Fit(limit_bytes=request.fit) if request.fit else None
+    tuner = None
     try:
         with (
             tempfile.TemporaryDirectory(prefix="tracekit-") as scratch,
             closing(Trials(program, options, isolator_for(options), Path(scratch))) as trials,
         ):
-            Tuner(trials, request, tuning, began + request.budget).run()
+            tuner = Tuner(trials, request, tuning, began + request.budget)
+            tuner.run()
     except OutOfTimeError:
         tuning.stopped = "budget"
     except KeyboardInterrupt:
@@ -107,6 +111,7 @@ def tune(program: Program, request: Request) -> Tuning:
             tried.reason = tried.reason or why
     if tuning.fit and not tuning.fit.reason and tuning.stopped and not tuning.fit.sizes:
         tuning.fit.reason = why
+    tuning.notes += tuner.hindrances() if tuner else ()
     tuning.seconds = time.monotonic() - began
     return tuning
 
@@ -120,6 +125,22 @@ class Tuner:
 
     def __init__(self, trials: Trials, request: Request, tuning: Tuning, until: float) -> None:
         self._trials, self._request, self._tuning, self._until = trials, request, tuning, until
+        self._bench: Bench | None = None
+
+    def hindrances(self) -> Iterator[str]:
+        """A busy machine, and a budget that was too small."""
+        bench, budget = self._bench, self._request.budget
+        if bench and (starved := median(bench.starved)) >= STARVED_SHARE:
+            has_workers = any(loader.workers for loader in bench.survey.loaders)
+            cause = ", perhaps with the loader's own workers" if has_workers else ""
+            yield (
+                f"The machine was busy{cause}: the script waited for a core {starved:.0%} of the "
+                "time. With cores to spare its steps are shorter, and other remedies may pay."
+            )
+        if self._tuning.stopped == "budget":
+            needed = bench.seconds * usual_runs(len(self._tuning.remedies)) if bench else 0
+            minutes = math.ceil(max(budget + needed, 2 * budget) / 60)
+            yield f"The budget was too small. Try --budget {minutes * 60}."
 
     def run(self) -> None:
         request, tuning = self._request, self._tuning
@@ -129,7 +150,7 @@ class Tuner:
         tuning.device, tuning.loop = project.script.survey.device, project.script.survey.loop
         tuning.before_us = tuning.after_us = step_of(surveyed.report)
         candidates = self._candidates(project)
-        bench = Bench(self._trials, project, surveyed, request.budget)
+        bench = self._bench = Bench(self._trials, project, surveyed, request.budget)
         bench.until = self._until
         best = bench.original()
         if not best.checked.report.results:

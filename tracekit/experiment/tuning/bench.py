@@ -55,12 +55,17 @@ class Window(NamedTuple):
 
 
 class Bench:
-    """`until` is the time by which the work in hand must end."""
+    """`until` is the time by which the work in hand must end.
+
+    `starved` has, for each run of the unedited script, the share of it spent waiting for a core.
+    `seconds` is how long the latest one took.
+    """
 
     def __init__(self, trials: Trials, project: Project, surveyed: Ran, budget: float) -> None:
         self.trials, self.project = trials, project
         self.survey = project.script.survey
         self.until = math.inf
+        self.starved, self.seconds = [surveyed.report.starved], surveyed.seconds
         self._surveyed, self._budget = surveyed, budget
         self._timed_us = 1e6 * min(max(budget * _TIMED_SHARE, _TIMED_SECONDS[0]), _TIMED_SECONDS[1])
         self._sampled_steps = min(_SAMPLED_STEPS, surveyed.report.steps - TRACED_STEPS)
@@ -95,7 +100,11 @@ class Bench:
         limit = _HUNG_SECONDS + _HUNG_FACTOR * max(seconds + trial.steps * step, self._longest)
         if may_be_slow or self.survey.is_compiled:
             limit = max(limit, self._budget * _SLOW_SHARE)
-        return self.trials.run(trial, self.until, limit, **settings)
+        ran = self.trials.run(trial, self.until, limit, **settings)
+        if not edits:
+            self.starved.append(ran.report.starved)
+            self.seconds = ran.seconds
+        return ran
 
     def check(self, edits: list[Edit], compiles: bool = False) -> Variant:
         """A first run, which samples the results, finds the peak and fills the compiler's cache."""

@@ -56,7 +56,8 @@ class Search:
         most_reserved = (until - time.monotonic()) * _MOST_KEPT_TO_CONFIRM
         for candidate in self._in_turn(candidates):
             turn = self._start.seconds + self.best.seconds
-            self._bench.until = until - min(_TURNS_KEPT_TO_CONFIRM * turn, most_reserved)
+            reserved = min(_TURNS_KEPT_TO_CONFIRM * turn, most_reserved) if self._kept else 0
+            self._bench.until = until - reserved
             self._try_all(candidate)
             self._tried_at[candidate.remedy.id] = self.gain.ratio
             self._show()
@@ -116,7 +117,8 @@ class Search:
         if set(edits) == set(self.best.edits):
             attempt.outcome, attempt.reason = "no gain", "a kept remedy makes this change"
             return True
-        if time.monotonic() + _LOOKS[0] * 2 * self.best.seconds > bench.until:
+        # One slow run of the original must not keep the first remedy from its try.
+        if self._tried_at and time.monotonic() + _LOOKS[0] * 2 * self.best.seconds > bench.until:
             raise OutOfTimeError
         self._tell(f"{remedy.id}: trying {proposal.label}".rstrip())
         variant = bench.check(edits, remedy.compiles or self.best.compiles)
@@ -233,6 +235,11 @@ class Search:
 
 
 _EVIDENCE = ("differences", "peak_bytes", "compile_us")
+
+
+def usual_runs(remedies: int) -> int:
+    """To check and time so many remedies, and to confirm a set."""
+    return remedies * (1 + 2 * _LOOKS[1]) + 2 * _TURNS_KEPT_TO_CONFIRM
 
 
 def _take(tried: Tried, attempt: Tried, *fields: str) -> None:

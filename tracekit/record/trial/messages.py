@@ -41,6 +41,7 @@ class Report(Struct, kw_only=True):
 
     `queue` is how many batches the loader's `workers` prepare ahead. `held_bytes` are those of
     the CPU's tensors as the trace ends. `imports` are statements that later trials may run ahead.
+    `starved` is the share of the steps' time for which the loop waited for a core.
     """
 
     steps: int = 0
@@ -48,6 +49,7 @@ class Report(Struct, kw_only=True):
     workers: int = 0
     queue: int = 0
     compile_us: float = 0.0
+    starved: float = 0.0
     results: Results = {}
     survey: Survey | None = None
     imports: list[str] = []

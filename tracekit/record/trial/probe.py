@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tracekit.record import internals
 from tracekit.record.devices import Laps, accelerators_in_use, profiled_accelerator, wait_for
+from tracekit.record.history.gauges import Starvation
 from tracekit.record.live.hints import may_go_on_to_train
 from tracekit.record.live.steps import Evidence, StepFinder
 from tracekit.record.machine import seed_everything
@@ -39,6 +40,7 @@ class Probe(Listener):
         self._trace_file = Path(job.trial or "", TRACE_FILE)
         self._report = Report()
         self._laps: Laps | None = None
+        self._starvation: Starvation | None = None
         self._compile_us: list[float] = []
         self._warm_at = 0.0
         self._waiting_until: float | None = None
@@ -99,6 +101,7 @@ class Probe(Listener):
             return
         if afresh or not self._laps:
             self._laps = Laps(accelerators_in_use(), waiting=False)
+            self._starvation = Starvation()
             self._compile_us, self._waiting_until, report.steps = [], None, 0
         self._laps.mark()
         self._compile_us.append(internals.compile_us())
@@ -140,6 +143,7 @@ class Probe(Listener):
 
     def report(self) -> Report:
         report = self._report
+        report.starved = self._starvation.share() if self._starvation else 0.0
         self._watch.switch(False)
         wait_for(accelerators_in_use())
         if self._session and self._session.is_ours and self._traced == TRACED_STEPS:
