@@ -4,6 +4,7 @@ from tests.build import Builder, by_name, summary_of, training
 from tracekit.analysis.demangle import demangle
 from tracekit.analysis.hardware import Peaks
 from tracekit.analysis.kernel_names import classify, short_name, short_names, uses_tensor_cores
+from tracekit.report.sections.view import View
 from tracekit.report.text import render
 from tracekit.summary import summarize
 
@@ -77,7 +78,8 @@ def test_one_gpus_work_hides_nothing_on_another(summarized, tmp_path):
         trace.kernel("ncclKernel_AllReduce", 20 * gpu + 10, collective, 1000, stream=9)["pid"] = gpu
     device = summarized(trace)["device"]
     assert (device["communication_overlap"], device["exposed_communication_us"]) == (0, 1000)
-    assert "2 GPUs" in render(summarize([trace.write(tmp_path / "two.json")]))
+    summary = summarize([trace.write(tmp_path / "two.json")])
+    assert "2 GPUs" in render(summary, View(frozenset({"device"})))
 
 
 def test_gpus_that_take_turns_do_not_wait_for_the_host(summarized):

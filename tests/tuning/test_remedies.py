@@ -185,6 +185,9 @@ def test_inference(file):
     text = "import torch\n@torch.no_grad()\ndef run(x):\n    return net(x)\n"
     project = project_of(file, text, models=[model(at(file, 4))], **fields)
     assert after(project, "inference-mode") == text.replace("no_grad", "inference_mode")
+    text += "results = {}\nresults[0] = run(x)\n"
+    project = project_of(file, text, models=[model(at(file, 4))], **fields)
+    assert after(project, "inference-mode") == text.replace("no_grad", "inference_mode")
 
 
 @pytest.mark.parametrize(
@@ -192,6 +195,8 @@ def test_inference(file):
     [
         "for one in kept:\n    one.clamp_(0, 1)",
         "out /= 2",
+        "out[0] = 1\nout = []",
+        "kept[0][0] = 1",
         "first = kept[0].view(-1)\nfirst[0] = 1",
         "def scale(t):\n    torch.mul(t, 2, out=t)\nscale(kept[0])",
         "[torch.nn.functional.relu(t, inplace=True) for t in kept]",

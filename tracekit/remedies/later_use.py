@@ -4,7 +4,7 @@ It goes by names alone, in all of the script's files, and so errs on the side of
 """
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tracekit.remedies.source import Source, called_name, last_line
 
@@ -18,10 +18,28 @@ def call_of(sources: Iterable[Source], names: set[str]) -> str | None:
     return next((name for name in called if name in names), None)
 
 
-def updates_results(sources: Iterable[Source], regions: Sequence[Region]) -> bool:
+def updates_results(sources: Collection[Source], regions: Sequence[Region]) -> bool:
     """Whether code outside the regions may write into a tensor that was made in them."""
     held, outside = _results(sources, regions)
-    return any(_names(target) & held for node in outside for target in _written(node))
+    containers = _containers([node for source in sources for node in ast.walk(source.tree)])
+    writing = (node for node in outside if not _is_item_of(node, containers))
+    return any(_names(target) & held for node in writing for target in _written(node))
+
+
+def _containers(nodes: list[ast.AST]) -> set[str]:
+    """The variables that are only ever given a new list or dict."""
+    literals = ast.List | ast.ListComp | ast.Dict | ast.DictComp
+    assignments = (node for node in nodes if isinstance(node, ast.Assign))
+    fresh = {id(t) for one in assignments if isinstance(one.value, literals) for t in one.targets}
+    bound = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    others = {name.id for name in bound if id(name) not in fresh}
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
+    others |= {a.arg for one in functions for a in ast.walk(one.args) if isinstance(a, ast.arg)}
+    return {name.id for name in bound} - others
+
+
+def _is_item_of(node: ast.AST, containers: set[str]) -> bool:
+    return isinstance(node, ast.Subscript) and getattr(node.value, "id", None) in containers
 
 
 def converts_results(sources: Iterable[Source], regions: Sequence[Region]) -> bool:
