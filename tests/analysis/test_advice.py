@@ -20,3 +20,11 @@ from tracekit.store.case import Environment
 def test_workers_are_advised_by_the_cores(workers, cores, said):
     machine = Environment(torch="", python="", platform="", cpu="", threads=1, cores=cores)
     assert said in loading_advice(workers, machine)
+
+
+@pytest.mark.parametrize(("gpu", "threads", "said"), [(None, 4, 1), (None, 2, 0), ("A100", 4, 0)])
+def test_workers_need_cores_that_torch_does_not_compute_on(gpu, threads, said):
+    machine = Environment(
+        torch="", python="", platform="", cpu="", threads=threads, cores=4, gpu=gpu
+    )
+    assert loading_advice(0, machine).count("set_num_threads") == said

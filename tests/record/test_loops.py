@@ -1,6 +1,7 @@
 """Finding the steps of loops that know nothing of tracekit, through `tracekit.recording`."""
 
 import gc
+import itertools
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import tracekit
 from tests.record import stored
-from tracekit.record import internals
+from tracekit.record import internals, passes
 from tracekit.record.cpu_blocks import CpuBlocks
 
 X = torch.ones(2, 4)
@@ -396,3 +397,15 @@ def test_the_cpu_peak_counts_all_that_is_older_than_the_profiler(record, warmups
     assert stored.case(folder)["held_bytes"] - others == pytest.approx(8 * stored.MIB, abs=20_000)
     assert stored.peak(folder) - others == pytest.approx(9 * stored.MIB, abs=20_000)
     del graph, outside
+
+
+@pytest.mark.parametrize(("others_us", "share"), [(0, 0), (10**9, 1)])
+def test_waits_behind_a_loaders_own_workers_are_part_of_the_step(
+    record, monkeypatch, others_us, share
+):
+    waited, others = itertools.count(0, 10**12), itertools.count(0, others_us)
+    monkeypatch.setattr(passes, "waits_for_a_core_ns", lambda: {"1": next(waited)})
+    monkeypatch.setattr(passes, "others_cpu_us", lambda: next(others))
+    step, loader = trainer()[1], torch.utils.data.DataLoader(range(24), num_workers=1)
+    folder = record(lambda recording: [step() for _ in loader])
+    assert stored.case(folder)["timings"][0]["starved_share"] == share

@@ -48,6 +48,13 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _M_ARENA_MAX = -8  # from malloc.h
 
 
+def _named_sections(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> tuple[str, ...]:
+    names = (name.strip() for each in given for name in each.split(","))
+    return tuple(click.Choice([*_SECTIONS, "all"]).convert(name, option, context) for name in names)
+
+
 @click.command("summarize")
 @click.argument("paths", nargs=-1, required=True)
 @out.format_option
@@ -55,9 +62,10 @@ _M_ARENA_MAX = -8  # from malloc.h
 @click.option(
     "--show",
     multiple=True,
-    type=click.Choice([*_SECTIONS, "all"]),
+    callback=_named_sections,
     metavar="SECTION",
-    help=f"Give a section in full, for every trace: {', '.join(_SECTIONS)} or all. Repeatable.",
+    help=f"Give a section in full, for every trace: {', '.join(_SECTIONS)} or all. Repeat it, "
+    "or use commas.",
 )
 @click.option(
     "--sort",

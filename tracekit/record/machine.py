@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from tracekit.errors import TracekitError
@@ -79,6 +80,17 @@ def describe_environment(device: torch.device) -> Environment:
 def _accelerator_name(device: torch.device) -> str | None:
     name = getattr(getattr(torch, device.type, None), "get_device_name", None)
     return str(name(device)) if name else None
+
+
+def others_cpu_us() -> float:
+    """The CPU time of all but this process and its descendants, in the kernel's ticks of 10 ms."""
+    machine, this = psutil.cpu_times(), psutil.Process()
+    seconds: float = machine.user + machine.system + getattr(machine, "nice", 0)
+    for process in (this, *this.children(recursive=True)):
+        with suppress(psutil.Error):
+            own = process.cpu_times()
+            seconds -= own.user + own.system + own.children_user + own.children_system
+    return seconds * 1e6
 
 
 def waits_for_a_core_ns() -> dict[str, int]:

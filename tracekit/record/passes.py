@@ -14,7 +14,7 @@ import torch
 from tracekit.record import internals
 from tracekit.record.devices import Laps, wait_for
 from tracekit.record.driver import Driver
-from tracekit.record.machine import waits_for_a_core_ns
+from tracekit.record.machine import others_cpu_us, waits_for_a_core_ns
 from tracekit.record.options import Options
 from tracekit.record.phases import PhaseClock, Sample, by_phase
 from tracekit.record.timing import FEWEST_SAMPLES, Pace, Steps, Stopwatch
@@ -25,6 +25,7 @@ _FEWEST_ROUNDS = 3
 _SLOW_STEP_US = 250_000
 _UNMOVED_BY_CLOCK_READS_US = 100_000  # Of a traced step, which may be four times a plain one.
 _SETTLING_STEPS = 20
+_IDLE_SHARE = 0.5  # Of one core. The ticks of a few processes can be off by nearly that much.
 
 
 class Passes:
@@ -186,6 +187,8 @@ class Passes:
 
     @contextmanager
     def _noting_starvation(self, laps: Laps | None = None) -> Iterator[None]:
+        """A wait behind the loader's own workers is part of the step, and not the machine's."""
+        others_us = others_cpu_us() if self._driver.loader_workers[0] else None
         before = waits_for_a_core_ns()
         try:
             yield
@@ -194,7 +197,9 @@ class Passes:
             timed_us = (
                 sum(laps.times_us()) if laps else sum(self.timing.step_us) * self.timing.loops
             )
-            if waits and timed_us:
+            if others_us is not None and others_cpu_us() - others_us < _IDLE_SHARE * timed_us:
+                self.timing.starved_share = 0.0
+            elif waits and timed_us:
                 self.timing.starved_share = min(max(waits) / 1000 / timed_us, 1.0)
 
     def _trace(self) -> Steps[None]:

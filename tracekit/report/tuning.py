@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tracekit.compare.tuned import Fit, Gain, Tried, Tuning, percent
+from tracekit.remedies import REMEDIES
 from tracekit.remedies.edits import Paste
 from tracekit.report import blocks, units
 from tracekit.report.blocks import Block, Paragraph, table
@@ -68,6 +69,12 @@ def report(tuning: Tuning) -> list[Part]:
         text = f"With lower precision, a further {_speed(gain)}{same}: {_times(gain)}"
         parts += [Paragraph(text, apart=True), *_details(gain, rough)]
     rest = [*_others(tuning.remedies), *tuning.notes]
+    may_redraw = {name for name, remedy in REMEDIES.items() if remedy.redraws}
+    if redrawing := [tried.id for tried in exact if tried.id in may_redraw]:
+        rest.append(
+            f"With {', '.join(redrawing)}, shuffling, augmentation or dropout may draw other "
+            "random numbers, so a whole run can differ as it would with another seed."
+        )
     parts += [Paragraph(text, apart=not index) for index, text in enumerate(rest)]
     return parts + (_fit(tuning.fit) if tuning.fit else [])
 

@@ -16,7 +16,10 @@ def loading_advice(workers: int | None, environment: Environment | None) -> str:
 
     cores = environment.cores if environment else None
     if workers == 0:
-        return f"Load in the background: {with_workers_as_code(cores)}."
+        remedy = f"Load in the background: {with_workers_as_code(cores)}"
+        if environment and cores and not environment.gpu and environment.threads >= cores > 1:
+            return f"{remedy}, and leave the workers cores with torch.set_num_threads."
+        return f"{remedy}."
     if workers and cores and workers >= cores:
         return (
             f"Make each sample cheaper. More than {counted(workers, 'worker')} on "

@@ -159,7 +159,8 @@ class Evidence(Struct, frozen=True, dict=True):
 
     def amount(self, loss: Loss) -> str:
         """A time, for a step if there are steps, with its share."""
-        each = " a step" if len(self.events.steps) else ""
+        step = "a traced step" if self.timing else "a step"  # The report leads with the timed one.
+        each = f" {step}" if len(self.events.steps) else ""
         return f"{duration(loss.steady / 1000 / self.steps)}{each} ({self.share(loss):.0%})"
 
     def finding(
