@@ -48,11 +48,12 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _M_ARENA_MAX = -8  # from malloc.h
 
 
-def _named_sections(
-    context: click.Context, option: click.Parameter, given: tuple[str, ...]
-) -> tuple[str, ...]:
-    names = (name.strip() for each in given for name in each.split(","))
-    return tuple(click.Choice([*_SECTIONS, "all"]).convert(name, option, context) for name in names)
+class _Sections(click.Choice):  # type: ignore[type-arg]
+    """One section, or several with commas between them, as a report's hint lists them."""
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        choose = super().convert
+        return ",".join(choose(name.strip(), param, ctx) for name in value.split(","))
 
 
 @click.command("summarize")
@@ -62,7 +63,7 @@ def _named_sections(
 @click.option(
     "--show",
     multiple=True,
-    callback=_named_sections,
+    type=_Sections([*_SECTIONS, "all"]),
     metavar="SECTION",
     help=f"Give a section in full, for every trace: {', '.join(_SECTIONS)} or all. Repeat it, "
     "or use commas.",
@@ -115,7 +116,8 @@ def command(
     from tracekit.summary import Options, summarize
 
     form = out.chosen_format(form, output)
-    sections = frozenset((*_SECTIONS, "all") if "all" in show else show)
+    named = [name for names in show for name in names.split(",")]
+    sections = frozenset((*_SECTIONS, "all") if "all" in named else named)
     if unfold and not sections:
         sections = frozenset({"modules"})
     table = _checked_table(table, by_shape) if form == "csv" else table

@@ -71,9 +71,10 @@ def report(tuning: Tuning) -> list[Part]:
     rest = [*_others(tuning.remedies), *tuning.notes]
     may_redraw = {name for name, remedy in REMEDIES.items() if remedy.redraws}
     if redrawing := [tried.id for tried in exact if tried.id in may_redraw]:
-        rest.append(
+        rest.insert(
+            0,
             f"With {', '.join(redrawing)}, shuffling, augmentation or dropout may draw other "
-            "random numbers, so a whole run can differ as it would with another seed."
+            "random numbers, so a whole run can differ as it would with another seed.",
         )
     parts += [Paragraph(text, apart=not index) for index, text in enumerate(rest)]
     return parts + (_fit(tuning.fit) if tuning.fit else [])
