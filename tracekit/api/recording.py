@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal
 from tracekit.errors import TracekitError, UsageError
 from tracekit.record.live.case import LiveCase
 from tracekit.record.live.recording import LiveRecording
+from tracekit.record.objects import ipython_shell
 from tracekit.record.options import Options
 from tracekit.record.ranks import join_team
 from tracekit.store.runs import folder_name
@@ -100,8 +101,7 @@ def recording(
 
 
 def _is_in_a_notebook() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel")
+    return hasattr(ipython_shell(), "kernel")
 
 
 def _display(recorded: Recording) -> None:

@@ -1,6 +1,7 @@
 """Finding live objects that nothing else leads to."""
 
 import gc
+import sys
 from typing import Any
 
 
@@ -12,3 +13,8 @@ def live_instances(*classes: type) -> list[Any]:
             wanted.add(id(kind))
             pending += type.__subclasses__(kind)
     return [item for item in gc.get_objects() if id(type(item)) in wanted]
+
+
+def ipython_shell() -> object:
+    """None outside IPython, which is never imported for the asking."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()

@@ -20,6 +20,7 @@ from tracekit.analysis.replay.replayer import Replayer
 from tracekit.analysis.timing import StepTiming
 from tracekit.store.case import Case
 from tracekit.trace.arrays import Array, Intervals, covered
+from tracekit.trace.kinds import DATA_LOADER_PREFIX
 from tracekit.wording import duration
 
 # Below this much a step, a host cost is mostly the profiler's own.
@@ -83,6 +84,10 @@ class Evidence(Struct, frozen=True, dict=True):
     @cached_property
     def trains(self) -> bool:
         return bool((self.events.inferred_phase == BACKWARD).any())
+
+    @cached_property
+    def has_loader_workers(self) -> bool:
+        return bool(self.events.starting(f"{DATA_LOADER_PREFIX}#_MultiProcessing").any())
 
     @cached_property
     def _device_windows(self) -> Intervals:

@@ -26,7 +26,7 @@ from tracekit.analysis.replay.changes import (
 from tracekit.analysis.timing import median
 from tracekit.trace import arrays
 from tracekit.trace.arrays import Array, Intervals
-from tracekit.trace.kinds import DATA_LOADER_PREFIX, Kind
+from tracekit.trace.kinds import Kind
 from tracekit.wording import commonest, counted, duration, shortened
 
 _SHORT_KERNEL_NS = 50_000
@@ -66,7 +66,7 @@ def data_loading(evidence: Evidence) -> Finding | None:
     lost = evidence.exposed(*arrays.union(host.start[rows], host.end[rows]))
     if lost.whole < 2 * NOTICEABLE_NS * max(len(rows), 1) or evidence.share(lost) < _LOADING_SHARE:
         return None
-    in_workers = bool(events.starting(f"{DATA_LOADER_PREFIX}#_MultiProcessing").any())
+    in_workers = evidence.has_loader_workers
     environment = evidence.case.environment if evidence.case else None
     remedy = loading_advice(None if in_workers else 0, environment)
     who = "The device sits idle" if len(events.trace.device) else "The loop waits"

@@ -9,7 +9,6 @@ from tracekit.analysis.findings.host import has_many_calls
 from tracekit.analysis.findings.unchecked import Unchecked
 from tracekit.analysis.replay.changes import CHANGES
 from tracekit.trace.arrays import Array, sum_by
-from tracekit.trace.kinds import DATA_LOADER_PREFIX
 
 FREE_CORE = "free core"
 # Waits make these by themselves: pauses, an idle device, and workers or ranks that come late.
@@ -50,8 +49,7 @@ def _holds(evidence: Evidence, finding: Finding, starved_share: float) -> bool:
     by_step = _time_by_step(evidence, finding.change)
     if outweighs_waits(min(by_step.sum() / evidence.steady_ns, 1), starved_share):
         return True
-    has_workers = events.starting(f"{DATA_LOADER_PREFIX}#_MultiProcessing").any()
-    if finding.id in _OF_WAITING or (finding.id == "data-loading" and has_workers):
+    if finding.id in _OF_WAITING or (finding.id == "data-loading" and evidence.has_loader_workers):
         return False
     if len(by_step) < 2:
         return False

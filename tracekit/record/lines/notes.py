@@ -1,7 +1,6 @@
 """From the places that were followed to what is stored of them."""
 
 import re
-import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,6 +18,7 @@ from tracekit.analysis.lines.files import shared_names
 from tracekit.analysis.lines.moves import Site
 from tracekit.record.lines.statements import Statements
 from tracekit.record.lines.trail import Inlined, Kernel, Place, Trail
+from tracekit.record.objects import ipython_shell
 from tracekit.store.lines import LineLog, Moves, SourceLine, StoredPlace
 from tracekit.trace.table import Trace
 
@@ -68,8 +68,8 @@ class Sources:
 
 def _cell_of(path: str) -> str | None:
     """As IPython's tracebacks call it, such as In[3]. Its file is named by a hash."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    labelled = getattr(getattr(shell, "compile", None), "format_code_name", lambda path: None)(path)
+    compiler = getattr(ipython_shell(), "compile", None)
+    labelled = getattr(compiler, "format_code_name", lambda path: None)(path)
     return str(labelled[1]) if labelled else None
 
 

@@ -1,6 +1,5 @@
 """Counts and times a trial's steps, and ends it when it has shown what was asked."""
 
-import gc
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from tracekit.record.live.hints import may_go_on_to_train
 from tracekit.record.live.steps import Evidence, StepFinder
 from tracekit.record.machine import seed_everything
 from tracekit.record.messages import Job
+from tracekit.record.objects import live_instances
 from tracekit.record.session import Session
 from tracekit.record.timing import Step
 from tracekit.record.trial.messages import TRACE_FILE, TRACED_STEPS, Report, Trial
@@ -190,7 +190,7 @@ def _held_bytes() -> int:
 
 
 def _live_tensors() -> Iterator[Tensor]:
-    for item in gc.get_objects():
+    for item in live_instances(Tensor):
         if type(item) in (Tensor, torch.nn.Parameter):
             yield item
             if item.is_leaf and item.grad is not None:
